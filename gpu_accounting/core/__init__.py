@@ -1,0 +1,1 @@
+"""Values, arithmetic and configuration. Standard library only."""

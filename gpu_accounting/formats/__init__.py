@@ -1,0 +1,1 @@
+"""Pure readers and writers of the comment and of sacct's text."""

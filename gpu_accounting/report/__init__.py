@@ -1,0 +1,1 @@
+"""From a source of jobs to what the reader sees."""

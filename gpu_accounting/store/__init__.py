@@ -1,0 +1,1 @@
+"""Slurm's job table and our delivery into it."""
