@@ -1,0 +1,1 @@
+"""A real Slurm cluster in containers, with stand-in GPUs. See docs/harness.md."""

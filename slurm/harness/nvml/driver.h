@@ -1,0 +1,79 @@
+/* The simulated driver: one file, mapped by the library, by gpu-load and by layout.py, which mirrors
+ * these structs. Whoever reads or writes it holds its flock. */
+#ifndef DRIVER_H
+#define DRIVER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { MAX_GPUS = 16, MAX_SLICES = 7, MAX_FAULTS = 64, MAX_LIVE = 3872, MAX_FINISHED = 128, TEXT = 96 };
+enum { WHOLE_GPU = -1, ANY_GPU = -1, HANG = -1 };
+enum { HAS_ACCOUNTING = 1, HAS_ENERGY = 2, HAS_MIG = 4 };
+
+enum kind {
+    FREE,
+    REAL,    /* a gpu-load, alive for as long as it holds the lock on its slot's first byte */
+    RUNNING, /* added by a test */
+    ENDED,   /* added by a test, and not yet moved among the finished */
+};
+
+struct process {
+    uint32_t kind, pid;
+    uint32_t recorded; /* accounting has been on since it began */
+    int32_t slice;
+    uint32_t utilization, memory_utilization;
+    uint64_t memory_bytes, start_us, lifetime_us;
+    uint64_t seen_us; /* monotonic: its last sign of life, which puts exits in order */
+};
+
+struct slice {
+    char name[TEXT], uuid[TEXT];
+    uint64_t memory_bytes;
+};
+
+/* An empty serial, and a memory size or power limit of 0, are not supported. */
+struct gpu {
+    char name[TEXT], uuid[TEXT], serial[TEXT];
+    uint32_t minor, speed, features, persistence, accounting, lost, energy_frozen;
+    uint32_t idle_mw, limit_mw, slice_count, live_count, finished_count;
+    uint64_t memory_bytes;
+    uint64_t energy_mj;  /* the frozen counter, or else what ended processes added to idling */
+    uint64_t cleared_us; /* monotonic */
+    struct slice slices[MAX_SLICES];
+    struct process finished[MAX_FINISHED];
+    struct process live[MAX_LIVE]; /* FREE slots can lie below live_count */
+};
+
+struct fault {
+    char function[TEXT];
+    int32_t gpu, code;
+};
+
+struct driver {
+    char version[TEXT];
+    uint64_t loaded_us; /* monotonic */
+    uint32_t hides_finished, needs_root, logs_calls, gpu_count, fault_count;
+    struct fault faults[MAX_FAULTS];
+    struct gpu gpus[MAX_GPUS];
+};
+
+/* Maps the state; NULL if there is none. Needed before any of the rest. */
+struct driver *driver_attach(void);
+
+/* Each lock has its own descriptor, so it excludes threads as well as processes. -1 on failure. */
+int driver_lock(void);
+void driver_unlock(int lock);
+
+void driver_log(const char *function);
+uint64_t monotonic_us(void);
+
+/* Turns the processes that have ended since the last look into finished records. */
+void gpu_settle(struct gpu *gpu, int lock);
+
+/* Gives the caller a slot that lives until `keeper` is closed; NULL if the GPU is full. */
+struct process *gpu_claim(struct gpu *gpu, int keeper);
+
+uint32_t gpu_power_mw(const struct gpu *gpu);
+uint64_t gpu_energy_mj(const struct gpu *gpu);
+
+#endif
