@@ -1,0 +1,12 @@
+# Run once for each cluster, to make the layer that its hosts have in common. /mnt holds what it installs.
+set -eu
+
+for user in alice bob; do
+    useradd --create-home --shell /bin/bash "$user"
+done
+
+install -m 755 /mnt/standin/gpu-load /usr/local/bin/
+install -m 644 /mnt/standin/libnvidia-ml.so.1 /usr/local/lib/
+ldconfig
+
+/opt/gpu-accounting/bin/pip install --quiet --no-index --no-deps /mnt/*.whl
