@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from uuid import uuid4
@@ -144,6 +145,8 @@ class Cluster:
         """Requeue a running job, without the two minutes for which Slurm would hold it back."""
         self.run("ctl", ["scontrol", "requeue", str(job)])
         self.wait(job, "PENDING")
+        # slurmd fails a launch that is dated the same second as the kill: "already killed".
+        time.sleep(1.1)
         self.run("ctl", ["scontrol", "update", f"JobId={job}", "StartTime=now"])
 
     def output(self, job: int | str) -> str:

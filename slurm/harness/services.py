@@ -35,7 +35,8 @@ class Service:
     def start(self) -> None:
         """Start it unless it runs, and wait until it listens."""
         if self.pid() is None:
-            launch = f"setsid {self._daemon.command} </dev/null >>{self._log_file} 2>&1 &"
+            # sh has a background command ignore SIGINT, which jobs and hooks would inherit.
+            launch = f"setsid env --default-signal {self._daemon.command} >>{self._log_file} 2>&1 &"
             self._host.run(f"{launch} echo $! >{self._pid_file}", user=self._daemon.user)
         wait_until(self._listening, f"{self._title} to listen")
 
