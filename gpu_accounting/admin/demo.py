@@ -1,0 +1,150 @@
+"""Three weeks of made-up jobs, sent through the product's own harvest, spool, delivery and report."""
+
+from __future__ import annotations
+
+import os
+import random
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gpu_accounting.admin.simulation import CLUSTER, Load, Plan, Simulation
+from gpu_accounting.core import config as configs
+from gpu_accounting.core.errors import SourceError, UsageError
+from gpu_accounting.core.jobids import JobId
+from gpu_accounting.report import jobs, table
+from gpu_accounting.spool import DELIVERED, Spool
+from gpu_accounting.store import database, schema
+from gpu_accounting.store.flush import Flush
+
+_HOUR = 3600
+_FIRST_JOB, _SHOWN_JOB = 1100, 1234
+_SHOWN = Plan(
+    "train-resnet",
+    "alice",
+    "vision",
+    ["n1"],
+    4,
+    2 * _HOUR,
+    [Load(0, 93, 61440, 0.02), Load(1, 88, 60928, 0.02), Load(2, 14, 3277, 0.02), Load(2, 9, 2150, 0.3, 0.9)],
+)
+_TOUR = [
+    ("its processes", "1234 --processes"),
+    ("the same as JSON", "1234 --format json"),
+    ("a job that was requeued", "1235"),
+    ("one task of an array", "1236_2"),
+    ("two nodes, of which one never reported", "1240"),
+    ("a MIG slice, and more processes than the driver keeps", "1241,1242"),
+]
+
+
+def tour(directory: Path | None, style: table.Style) -> str:
+    directory = (directory or Path(tempfile.mkdtemp(prefix="gpu-accounting-demo-"))).resolve()
+    directory.mkdir(parents=True, exist_ok=True)
+    if any(directory.iterdir()):
+        raise UsageError(f"{directory} is not empty; name a new or empty directory")
+    path = directory / configs.FILE_NAME
+    path.write_text(
+        f"[CLUSTER]\nname = {CLUSTER}\n[DATABASE]\nurl = sqlite:///{directory / 'slurm.db'}\n"
+        f"[NODE]\nstate_dir = {directory / 'state'}\n",
+        encoding="utf-8",
+    )
+    config = configs.load({"GPU_ACCOUNTING_CONFIG": str(path)})
+    spool = Spool(str(directory / "state"))
+    chance = random.Random(_SHOWN_JOB)
+    simulation = Simulation(directory / "slurm.db", spool, chance)
+    last_job = _simulate(simulation, chance, int(time.time()) // _HOUR * _HOUR)
+    simulation.close()
+    with database.connect(config) as connected:
+        connected.execute("PRAGMA journal_mode = WAL")  # far fewer waits for the disk
+        schema.migrate(connected)
+    for outcome in Flush(config, spool).everything():
+        if outcome.shelf != DELIVERED:
+            raise SourceError(f"the demo could not deliver {outcome.entry.name}: {outcome.reason}")
+    report = jobs.collect([JobId(_SHOWN_JOB)], "db", [], config, print)
+    command = shlex.join([_gpu_report(), "--config", str(path), "--job"])
+    introduction = (
+        f"This is a demo: jobs {_FIRST_JOB} to {last_job}, their users and their GPUs are simulated."
+        " They were recorded and delivered as real ones are, into SQLite."
+    )
+    commands = "\n".join(f"# {what}\n{command} {options}" for what, options in _TOUR)
+    return "\n\n".join(
+        [table.paragraph(introduction), table.render(report.runs, style), "Try these:", commands]
+    )
+
+
+def _gpu_report() -> str:
+    """The command as it must be typed here: the demo may be run from a venv that is not on PATH."""
+    beside = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "gpu-report")
+    found = shutil.which("gpu-report")
+    return (
+        "gpu-report" if not os.path.exists(beside) or (found and os.path.samefile(found, beside)) else beside
+    )
+
+
+def _everyday_plan(chance: random.Random) -> Plan:
+    seconds = chance.randrange(20 * 60, 3 * _HOUR)
+    busy, memory = chance.randrange(78, 99), chance.randrange(20_000, 38_000)
+    node = [chance.choice(["n1", "n2", "n3"])]
+    plan = chance.choice(
+        [
+            Plan(
+                "pretrain",
+                "alice",
+                "vision",
+                ["n1", "n2"],
+                4,
+                seconds,
+                [Load(i, busy, 2 * memory) for i in range(4)],
+            ),
+            Plan("md-run", "bob", "chem", node, 1, seconds, [Load(0, busy - 10, memory // 10, 0.01)]),
+            Plan("finetune", "carol", "nlp", node, 4, seconds, [Load(0, busy, memory, 0.05)]),
+            Plan(
+                "notebook", "dave", "nlp", node, 1, seconds, [Load(0, chance.randrange(6), memory // 4, 0.1)]
+            ),
+            Plan("preprocess", "erin", "vision", node, 2, seconds),
+            Plan(
+                "inference",
+                "bob",
+                "chem",
+                node,
+                1,
+                seconds,
+                [Load(0, 45, 6000, i / 5, (i + 1) / 5) for i in range(5)],
+            ),
+            Plan("compile", "carol", "nlp", node, 0, seconds),
+        ]
+    )
+    return plan._replace(state=chance.choice(["COMPLETED"] * 7 + ["FAILED", "CANCELLED", "TIMEOUT"]))
+
+
+def _simulate(simulation: Simulation, chance: random.Random, now: int) -> int:
+    """Run the jobs one after another up to now, and return the last one's id."""
+    runs: list[tuple[int, Plan, tuple[int, int] | None]] = [
+        (job_id, _everyday_plan(chance), None) for job_id in range(_FIRST_JOB, _SHOWN_JOB)
+    ]
+    single = Plan("md-run", "bob", "chem", ["n3"], 1, _HOUR, [Load(0, 81, 3100, 0.01)])
+    pair = Plan(
+        "pretrain", "alice", "vision", ["n1", "n2"], 2, _HOUR, [Load(0, 95, 70_000), Load(1, 94, 70_000)]
+    )
+    many = [Load(0, 60, 900, i / 200, (i + 1) / 200) for i in range(200)]
+    runs += [
+        (_SHOWN_JOB, _SHOWN, None),
+        (1235, single._replace(state="REQUEUED", seconds=1500), None),
+        (1235, single, None),
+        *(
+            (1236 + task, single._replace(name="sweep", loads=[Load(0, 30 + 15 * task, 8000)]), (1236, task))
+            for task in range(4)
+        ),
+        (1240, pair._replace(state="NODE_FAIL", silent_node="n2"), None),
+        (1241, single._replace(name="slice", nodes=["n4"]), None),
+        (1242, single._replace(name="docking", loads=many), None),
+        (1243, pair._replace(state="RUNNING"), None),
+        (1244, pair._replace(state="PENDING"), None),
+    ]
+    for place, (job_id, plan, task) in enumerate(runs):
+        simulation.run(job_id, plan, now - (len(runs) - place) * 7 * _HOUR // 2, task)
+    return runs[-1][0]

@@ -1,0 +1,170 @@
+"""Measure one command on this machine's GPUs, by the same path as a job but without Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from gpu_accounting.core import notes
+from gpu_accounting.core.errors import GpuAccountingError, SourceError
+from gpu_accounting.core.measure import measure_node
+from gpu_accounting.core.record import GpuRecord, Record
+from gpu_accounting.core.runs import Row, Run
+from gpu_accounting.core.usage import Usage
+from gpu_accounting.node.environment import device_list
+from gpu_accounting.node.harvest import harvest
+from gpu_accounting.node.nvml import Device
+from gpu_accounting.node.snapshot import Snapshot, unread
+from gpu_accounting.node.survey import Inventory, in_turn
+from gpu_accounting.report.summary import Summary
+
+_NVML_SECONDS = 20
+_POLL_SECONDS = 0.2
+
+
+class NotRunError(GpuAccountingError):
+    exit_status = 127  # as a shell gives
+
+
+def measure(
+    words: Sequence[str], enable_accounting: bool, warn: Callable[[str], None]
+) -> tuple[Summary, int]:
+    """The command's figures and its exit status.
+
+    NVML stays open throughout: without persistence mode, closing it would switch accounting off.
+    """
+    devices = _visible_devices()
+    switched: list[Device] = []
+    try:
+        before = _snapshots(devices, enable_accounting)
+        switched = [d for d, s in zip(devices, before) if s.switched_on and isinstance(d, Device)]
+        for problem in dict.fromkeys(snapshot.problem for snapshot in before if snapshot.problem):
+            warn(problem)
+        if any(notes.ACCOUNTING_OFF in snapshot.notes for snapshot in before):
+            warn("accounting is off, so use will be unknown; as root, add --enable-accounting")
+        start = time.time()
+        status, strangers = _execute(words)
+        end = time.time()
+        after = _snapshots(devices, enable_accounting=False)
+    finally:
+        for device in switched:
+            try:
+                device.set_accounting(False)
+            except SourceError as error:
+                warn(f"{error}; accounting stays on")
+    node = os.uname().nodename.partition(".")[0]
+    gpus = tuple(_own(harvest(now, then, None, None), then, strangers) for now, then in zip(after, before))
+    state = f"FAILED (exit status {status})" if status else "COMPLETED"
+    run = Run((Row("", 0, state, start, start, end, nodelist=node, name=shlex.join(words), user=_user()),))
+    return Summary(run, Usage().merge(run, measure_node(Record("", 0, node, end, gpus), run))), status
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def _visible_devices() -> list[Device | Snapshot]:
+    """Here the numbers are CUDA's own. Inside a job's cgroup NVML is renumbered just as CUDA is."""
+    until = time.monotonic() + _NVML_SECONDS
+    opened: list[Inventory | SourceError] = []
+
+    def open_inventory() -> None:
+        try:
+            opened.append(Inventory(until))
+        except SourceError as error:
+            opened.append(error)
+
+    in_turn([open_inventory], until)
+    inventory = opened[0] if opened else SourceError("NVML does not answer")
+    if isinstance(inventory, SourceError):
+        raise SourceError(f"{inventory}; check that nvidia-smi works, or try gpu-accounting demo")
+    everything = tuple(map(str, range(inventory.count)))
+    names = device_list(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(everything)))
+    in_pci_order = len({card.name for card in inventory.cards} - {None}) <= 1
+    if (
+        not in_pci_order
+        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+        and any(map(str.isdigit, names))
+    ):
+        names = everything  # CUDA puts the fastest first, and does not say which that is
+    if not names:
+        raise SourceError("no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi")
+    return [inventory.at(int(name)) if name.isdigit() else inventory.named(name) for name in names]
+
+
+def _snapshots(devices: Sequence[Device | Snapshot], enable_accounting: bool) -> list[Snapshot]:
+    results = [d if isinstance(d, Snapshot) else unread(d.outline, notes.TIMEOUT) for d in devices]
+
+    def read(place: int, device: Device) -> None:
+        results[place] = device.snapshot(enable_accounting=enable_accounting)
+
+    tasks = (
+        partial(read, place, device) for place, device in enumerate(devices) if isinstance(device, Device)
+    )
+    in_turn(tasks, time.monotonic() + _NVML_SECONDS)
+    return list(results)
+
+
+def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
+    """Run the command. Return its status, and the pids seen meanwhile that do not descend from it."""
+    try:
+        child = subprocess.Popen(words)
+    except OSError as error:
+        raise NotRunError(f"cannot run {words[0]}: {error.strerror}; check its name and PATH") from error
+    is_own = {child.pid: True}
+    with _signals_passed_to(child):
+        while child.poll() is None:
+            _classify(is_own)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+    status = child.returncode
+    return status if status >= 0 else 128 - status, {pid for pid, own in is_own.items() if not own}
+
+
+@contextlib.contextmanager
+def _signals_passed_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Outlive the command, to report and to restore the mode. The terminal sends it Ctrl-C itself."""
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGQUIT)}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        before[number] = signal.signal(number, lambda received, _: child.send_signal(received))
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _classify(is_own: dict[int, bool]) -> None:
+    """Judge each process by its parent at first sight, since an orphan is later given another."""
+    parents = {}
+    for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - set(is_own):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+            parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
+    for pid in parents:
+        ancestor = pid
+        while ancestor in parents and ancestor not in is_own:
+            ancestor = parents[ancestor]
+        is_own[pid] = is_own.get(ancestor, False)
+
+
+def _own(gpu: GpuRecord, before: Snapshot, strangers: set[int]) -> GpuRecord:
+    """Without Slurm nothing keeps others off the GPU. Their processes are left out, and so is its energy."""
+    own = tuple(process for process in gpu.processes or () if process.pid not in strangers)
+    if gpu.processes is None or (own == gpu.processes and not before.running):
+        return gpu
+    # If only strangers ran, they may have been the command's, started for it by a daemon such as Docker.
+    return gpu._replace(
+        processes=own if own or not gpu.processes else None,
+        energy_millijoules=None,
+        notes=gpu.notes | {notes.SHARED},
+    )

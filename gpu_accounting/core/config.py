@@ -1,0 +1,150 @@
+"""record_gpu_usage.conf. A bad value is named and replaced by its default; it never stops a hook."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+FILE_NAME = "record_gpu_usage.conf"
+COMMENT_FORMATS = ("json", "iu", "jobstats", "none")
+
+
+class DatabaseConfig(NamedTuple):
+    host: str = "localhost"
+    port: int | None = None
+    user: str | None = None
+    password: str | None = None
+    database: str = "slurm_acct_db"
+    unix_socket: str | None = None
+    ssl_ca: str | None = None
+    url: str | None = None
+
+    def __repr__(self) -> str:
+        return f"DatabaseConfig(host={self.host!r}, user={self.user!r})"
+
+
+class Config(NamedTuple):
+    path: str
+    cluster: str | None = None
+    database: DatabaseConfig | None = None
+    state_dir: str = "/var/spool/gpu-accounting"
+    forward_dir: str | None = None
+    deadline: float = 5.0
+    enable_accounting: bool = True
+    format: str = "json"
+    unreadable: OSError | None = None  # why the file could not be read
+    problems: tuple[str, ...] = ()
+
+    @property
+    def why_no_database(self) -> str:
+        if self.unreadable:
+            return f"cannot read {self.path}: {(self.unreadable.strerror or 'failed').lower()}"
+        return f"{self.path} has no [DATABASE] section"
+
+
+def _directory(value: str) -> str:
+    if not value.startswith("/") or re.search(r"\s[;#]|\0", value):
+        raise ValueError("an absolute path, with no comment after it")
+    return value
+
+
+def _seconds(value: str) -> float:
+    # The shell front reads the deadline too, and accepts exactly these spellings.
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", value) or not float(value):
+        raise ValueError("a number of seconds above 0 and below 1000")
+    return float(value)
+
+
+def _port(value: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", value) or not 0 < int(value) < 65536:
+        raise ValueError("a port number")
+    return int(value)
+
+
+def _switch(value: str) -> bool:
+    if value.lower() not in ("yes", "true", "on", "1", "no", "false", "off", "0"):
+        raise ValueError("yes or no")
+    return value.lower() in ("yes", "true", "on", "1")
+
+
+def _format(value: str) -> str:
+    if value.lower() not in COMMENT_FORMATS:
+        raise ValueError("one of " + ", ".join(COMMENT_FORMATS))
+    return value.lower()
+
+
+_KEYS: dict[str, dict[str, Callable[[str], Any]]] = {
+    "CLUSTER": {"name": str},
+    "DATABASE": {**dict.fromkeys(DatabaseConfig._fields, str), "port": _port},
+    "NODE": {
+        "state_dir": _directory,
+        "forward_dir": _directory,
+        "deadline": _seconds,
+        "enable_accounting": _switch,
+    },
+    "COMMENT": {"format": _format},
+}
+
+
+def slurm_conf(environment: Mapping[str, str]) -> str:
+    return environment.get("SLURM_CONF") or "/etc/slurm/slurm.conf"
+
+
+def locate(environment: Mapping[str, str]) -> str:
+    if environment.get("GPU_ACCOUNTING_CONFIG"):
+        return os.path.abspath(environment["GPU_ACCOUNTING_CONFIG"])
+    beside = os.path.join(os.path.dirname(os.path.abspath(slurm_conf(environment))), FILE_NAME)
+    # Under configless Slurm, SLURM_CONF points into slurmd's cache, which never holds our file.
+    return beside if os.path.exists(beside) else os.path.join("/etc/slurm", FILE_NAME)
+
+
+def load(environment: Mapping[str, str]) -> Config:
+    path = locate(environment)
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return parse(file.read(), path)
+    except OSError as error:
+        return Config(path, unreadable=error)
+
+
+def _settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
+    """Yield section, key and value.
+
+    configparser is not used: it drops a whole file for one stray line, joins an indented key to the
+    value above, and quotes lines, which may hold the password, in its errors.
+    """
+    section = ""
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line[0] in "#;":
+            continue
+        if match := re.match(r"\[(.*?)\]", line):
+            section = match[1].strip().upper()
+        elif match := re.fullmatch(r"(\w+)\s*[=:]\s*(.*)", line):
+            yield section, match[1].lower(), match[2]
+        else:
+            problems.append(f"line {number} is neither [SECTION] nor key = value; it is ignored")
+
+
+def parse(text: str, path: str) -> Config:
+    problems: list[str] = []
+    found: dict[str, dict[str, Any]] = {section: {} for section in _KEYS}
+    for section, key, value in _settings(text, problems):
+        convert = _KEYS.get(section, {}).get(key)
+        if convert is None:
+            home = next((f"; it belongs under [{name}]" for name in _KEYS if key in _KEYS[name]), "")
+            problems.append(f"[{section}] {key} is not a known key{home}")
+        elif value:
+            try:
+                found[section][key] = convert(value)
+            except ValueError as wanted:
+                problems.append(f"[{section}] {key} = {value!r} is not {wanted}; the default is used")
+    return Config(
+        path,
+        cluster=found["CLUSTER"].get("name"),
+        database=DatabaseConfig(**found["DATABASE"]) if found["DATABASE"] else None,
+        problems=tuple(f"{path}: {problem}" for problem in problems),
+        **found["NODE"],
+        **found["COMMENT"],
+    )

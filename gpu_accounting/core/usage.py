@@ -1,0 +1,152 @@
+"""A run's figures: for each GPU, for each node, and in total; and how a node's are merged in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from gpu_accounting.core import notes
+from gpu_accounting.core.arithmetic import from_thousandths, known_max, known_sum, percent
+from gpu_accounting.core.record import Identity, Process
+from gpu_accounting.core.runs import Run
+
+WHOLE = 1000  # one GPU, in thousandths: a shard job holds a fraction
+
+
+class Totals(NamedTuple):
+    """Figures that add up, over the GPUs that nodes reported."""
+
+    milligpus: int | None = None
+    gpu_ms: int | None = None
+    measured_ms: int = 0
+    busy_ms: int | None = None
+    peak_memory_mib: int | None = None
+    peak_memory_upper_mib: int | None = None
+    energy_joules: int | None = None
+    notes: frozenset[str] = frozenset()
+
+    @property
+    def utilization(self) -> float | None:
+        return percent(self.busy_ms, self.measured_ms)
+
+    def public(self) -> dict[str, object]:
+        """The totals under the names that the comment, the ledger's view and JSON reports share."""
+        return {
+            "gpu_count": from_thousandths(self.milligpus),
+            "gpu_seconds": from_thousandths(self.gpu_ms),
+            "measured_gpu_seconds": from_thousandths(self.measured_ms),
+            "busy_seconds": None if self.busy_ms is None else self.busy_ms / 1000,
+            "utilization": self.utilization,
+            "peak_memory_mib": self.peak_memory_mib,
+            "peak_memory_upper_mib": self.peak_memory_upper_mib,
+            "energy_joules": self.energy_joules,
+            "notes": sorted(self.notes),
+        }
+
+
+def add(parts: Iterable[Totals]) -> Totals:
+    parts = list(parts)
+    return Totals(
+        milligpus=known_sum(part.milligpus for part in parts),
+        gpu_ms=known_sum(part.gpu_ms for part in parts),
+        measured_ms=sum(part.measured_ms for part in parts),
+        busy_ms=known_sum(part.busy_ms for part in parts),
+        peak_memory_mib=known_max(part.peak_memory_mib for part in parts),
+        peak_memory_upper_mib=known_max(part.peak_memory_upper_mib for part in parts),
+        energy_joules=known_sum(part.energy_joules for part in parts),
+        notes=frozenset().union(*(part.notes for part in parts)),
+    )
+
+
+class GpuUsage(NamedTuple):
+    identity: Identity
+    totals: Totals
+    # These outlast the list of processes when the comment has to shed it.
+    process_count: int | None = None
+    first_start: int | None = None
+    last_end: int | None = None
+    processes: tuple[Process, ...] | None = None
+
+
+class NodeUsage(NamedTuple):
+    node: str
+    epilog_ms: int
+    totals: Totals
+    gpus: tuple[GpuUsage, ...] = ()
+
+
+class Detail(IntEnum):
+    """The finest figures that a comment still holds."""
+
+    PROCESSES = 0
+    GPUS = 1
+    NODES = 2
+    TOTALS = 3
+
+
+class Usage(NamedTuple):
+    """All that the nodes of one run have reported so far."""
+
+    reported: Totals = Totals()
+    counted: int = 0  # bit i: the run's node i is in the totals
+    nodes: tuple[NodeUsage, ...] = ()
+    detail: Detail = Detail.PROCESSES
+    # Whether delivery could read the allocation, and so would have known a shard job.
+    saw_allocation: bool = False
+
+    def merge(self, run: Run, new: NodeUsage) -> Usage:
+        """Count a node once. The result is the same for any order of arrival and any repeats."""
+        bit = 1 << run.nodes.index(new.node)
+        if self.detail is Detail.TOTALS:
+            if self.counted & bit:
+                return self
+            return self._replace(reported=add([self.reported, new.totals]), counted=self.counted | bit)
+        nodes = {node.node: node for node in self.nodes}
+        # An Epilog that runs again finds the processes already taken, so the earlier record stands.
+        if new.node in nodes and nodes[new.node].epilog_ms <= new.epilog_ms:
+            return self
+        nodes[new.node] = new
+        return self._replace(
+            reported=add(node.totals for node in nodes.values()),
+            counted=self.counted | bit,
+            nodes=tuple(nodes[name] for name in run.nodes if name in nodes),
+        ).shed(self.detail)
+
+    def shed(self, detail: Detail) -> Usage:
+        nodes = self.nodes
+        if detail is Detail.GPUS:
+            nodes = tuple(
+                node._replace(gpus=tuple(gpu._replace(processes=None) for gpu in node.gpus)) for node in nodes
+            )
+        elif detail is Detail.NODES:
+            nodes = tuple(node._replace(gpus=()) for node in nodes)
+        elif detail is Detail.TOTALS:
+            nodes = ()
+        return self._replace(nodes=nodes, detail=detail)
+
+    def silent_nodes(self, run: Run) -> list[str]:
+        """The nodes whose records are lacking. A node that held none of the run's GPUs owes none."""
+        if run.gpu_count and (self.reported.milligpus or 0) >= run.gpu_count * WHOLE:
+            return []
+        return [node for place, node in enumerate(run.nodes) if not self.counted >> place & 1]
+
+    def totals(self, run: Run) -> Totals:
+        """The reported figures, set against what Slurm allocated."""
+        totals = self.reported
+        found = set(totals.notes)
+        if self.detail:
+            found.add(notes.DETAIL_DROPPED)
+        if not self.counted and totals.milligpus is None:
+            found.add(notes.NO_RECORD)
+        elif notes.LEGACY not in found and self.silent_nodes(run):
+            found.add(notes.MISSING_NODES)
+        elif (totals.milligpus or 0) < run.gpu_count * WHOLE:
+            found.add(notes.MISSING_GPUS)
+        if run.gpu_count:
+            # Nodes can know of more: a site may track only some GPU types.
+            totals = totals._replace(
+                milligpus=max(run.gpu_count * WHOLE, totals.milligpus or 0),
+                gpu_ms=max(run.gpu_ms, totals.gpu_ms or 0),
+            )
+        return totals._replace(notes=frozenset(found))

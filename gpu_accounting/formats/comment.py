@@ -1,0 +1,109 @@
+"""Find our object in a comment that others write to as well, and put it there without harming theirs."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.runs import Run
+from gpu_accounting.core.usage import Detail, Usage
+from gpu_accounting.formats import jobstats, ours
+
+KEY = "gpu_accounting"
+COLUMN_BYTES = 65_535
+OUR_BYTES = 32 * 1024 - 1
+
+_KEY = re.compile(rf'"{KEY}"\s*:\s*(?=\{{)')
+_DECODER = json.JSONDecoder()
+
+
+class CommentFullError(FormatError):
+    """What others wrote leaves no room even for the totals."""
+
+
+class _Found(NamedTuple):
+    start: int
+    end: int
+    value: Any
+
+
+def read(comment: str) -> Usage | None:
+    """Our figures in a comment, or None if it has none."""
+    found = _find(comment)
+    if found:
+        return ours.decode(found.value)
+    blob = jobstats.find(comment)
+    return ours.decode(blob.content[KEY]) if blob and KEY in blob.content else None
+
+
+def write(comment: str, run: Run, usage: Usage, style: str = "json") -> str:
+    """The comment with `usage` as our object, in as much detail as fits."""
+    for detail in list(Detail)[usage.detail :]:
+        usage = usage.shed(detail)
+        value = ours.encode(usage, run)
+        # sacct -P does not escape its delimiter.
+        text = json.dumps(value, separators=(",", ":")).replace("|", "\\u007c")
+        if len(_alone(text)) > OUR_BYTES and detail is not Detail.TOTALS:
+            continue
+        result = _place_as_text(comment, text, style) or _place_in_blob(comment, value, run, usage, style)
+        if len(result.encode()) <= COLUMN_BYTES:
+            return result
+    raise CommentFullError(f"it holds {len(comment.encode())} bytes, and has no room for the totals")
+
+
+def foreign_text(comment: str) -> str:
+    """The free text that others wrote: all but our object, and nothing of a comment that is one object."""
+    found = _find(comment)
+    if is_object(comment):
+        return ""
+    return comment[: found.start] + comment[found.end :] if found else comment
+
+
+def is_object(comment: str) -> bool:
+    try:
+        return isinstance(json.loads(comment), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _after(comment: str, addition: str) -> str:
+    return f"{comment} {addition}" if comment.strip() else addition
+
+
+def _alone(text: str) -> str:
+    return f'{{"{KEY}":{text}}}'
+
+
+def _find(comment: str) -> _Found | None:
+    for match in _KEY.finditer(comment):
+        try:
+            value, end = _DECODER.raw_decode(comment, match.end())
+        except (ValueError, RecursionError):
+            continue  # cut off by another writer: it is only text now
+        return _Found(match.end(), end, value)
+    return None
+
+
+def _place_as_text(comment: str, text: str, style: str) -> str | None:
+    """Splice our object in, so that every other byte stays. None if it belongs in a blob."""
+    found = _find(comment)
+    if found:
+        return comment[: found.start] + text + comment[found.end :]
+    if jobstats.find(comment) and not is_object(comment):
+        return None
+    if is_object(comment):
+        brace = comment.rindex("}")
+        comma = "," if json.loads(comment) else ""
+        return f'{comment[:brace]}{comma}"{KEY}":{text}{comment[brace:]}'
+    return None if style == "jobstats" else _after(comment, _alone(text))
+
+
+def _place_in_blob(comment: str, value: dict[str, Any], run: Run, usage: Usage, style: str) -> str:
+    blob = jobstats.find(comment)
+    content = jobstats.completed(blob.content if blob else {}, usage, run)
+    if style == "jobstats":
+        content = jobstats.with_gpu_figures(content, usage)
+    packed = jobstats.pack({**content, KEY: value})
+    return comment[: blob.start] + packed + comment[blob.end :] if blob else _after(comment, packed)

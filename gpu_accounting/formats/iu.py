@@ -1,0 +1,75 @@
+"""The comment of Indiana University's record_gpu_usage: a JSON array of processes for each node."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.usage import NodeUsage
+
+_START = re.compile(
+    r'\[(?=\]|\{"(?:serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage)":)'
+)
+_SEPARATOR = re.compile(r",? ?")
+_DECODER = json.JSONDecoder()
+
+
+class Array(NamedTuple):
+    start: int
+    end: int
+    entries: list[dict[str, Any]]
+    whole: bool  # False: the column's size cut it off
+
+
+def find(comment: str) -> list[Array]:
+    arrays: list[Array] = []
+    position = 0
+    while match := _START.search(comment, position):
+        entries = []
+        position = match.end()
+        while comment.startswith("{", position):
+            try:
+                entry, position = _DECODER.raw_decode(comment, position)
+            except (ValueError, RecursionError):
+                break
+            entries.append(entry)
+            position += len(_SEPARATOR.findall(comment[position : position + 2])[0])
+        whole = comment.startswith("]", position)
+        position += whole
+        arrays.append(Array(match.start(), position, entries, whole))
+    return arrays
+
+
+def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
+    """One array with the nodes' processes, each once, after any text that is not an array."""
+    gpus = [gpu for node in nodes for gpu in node.gpus]
+    known = [gpu for gpu in gpus if gpu.processes is not None]
+    # Readers take a GPU that an array does not mention to have been idle.
+    if not known:
+        return comment
+    if len(known) < len(gpus):
+        raise FormatError("format = iu cannot say that some of a node's GPUs are unknown")
+    entries = [
+        {
+            "serial": gpu.identity.serial or "N/A",
+            "pid": process.pid,
+            "gpuUtilization": process.utilization,
+            "memoryUtilization": process.memory_utilization,
+            "maxMemoryUsage": None if process.peak_memory_mib is None else float(process.peak_memory_mib),
+            "time": process.milliseconds,
+            "startTime": process.start_us,
+        }
+        for gpu in known
+        for process in gpu.processes or ()
+    ]
+    text = comment
+    for array in reversed(find(comment)):
+        if not array.whole or array.end != len(text):
+            break
+        entries += array.entries
+        text = text[: array.start]
+    lines = sorted({json.dumps(entry) for entry in entries})
+    return f"{text}[{', '.join(lines)}]"

@@ -1,0 +1,80 @@
+"""jobstats' comment: `JS1:` and base64 of gzipped JSON. reportseff and job_defense_shield read it too."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import re
+import zlib
+from typing import Any, NamedTuple
+
+from gpu_accounting.core.runs import Run
+from gpu_accounting.core.usage import NodeUsage, Usage
+
+_BLOB = re.compile(r"JS1:([A-Za-z0-9+/]+={0,2})")
+_UNPACKED_LIMIT = 4 * 2**20
+_MIB = 2**20
+_GPU_KEYS = {"gpu_total_memory", "gpu_used_memory", "gpu_utilization"}
+
+
+class Blob(NamedTuple):
+    start: int
+    end: int
+    content: dict[str, Any]  # empty for JS1:Short and JS1:None
+
+
+def find(comment: str) -> Blob | None:
+    for match in _BLOB.finditer(comment):
+        if match[1] in ("Short", "None"):
+            return Blob(*match.span(), {})
+        try:
+            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+            content = json.loads(unpacker.decompress(base64.b64decode(match[1]), _UNPACKED_LIMIT))
+        except (ValueError, RecursionError, zlib.error):
+            continue
+        if isinstance(content, dict) and unpacker.eof:
+            return Blob(*match.span(), content)
+    return None
+
+
+def pack(content: dict[str, Any]) -> str:
+    text = json.dumps(content, separators=(",", ":"))
+    return "JS1:" + base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+
+
+def completed(content: dict[str, Any], usage: Usage, run: Run) -> dict[str, Any]:
+    """The content, with the keys whose absence crashes its readers."""
+    gpus = -(-(usage.totals(run).milligpus or 0) // 1000)
+    if not has_own_figures(content):
+        content = {**content, "gpus": gpus}  # it grows as nodes report, where Slurm's count cannot be read
+    return {"nodes": {}, "total_time": run.elapsed_ms // 1000, "gpus": gpus, **content}
+
+
+def has_own_figures(content: dict[str, Any]) -> bool:
+    """Whether jobstats made the blob. It always gives CPU figures, and we never do."""
+    nodes = content.get("nodes", {})
+    return not isinstance(nodes, dict) or any(
+        not isinstance(node, dict) or set(node) - _GPU_KEYS for node in nodes.values()
+    )
+
+
+def with_gpu_figures(content: dict[str, Any], usage: Usage) -> dict[str, Any]:
+    """Give jobstats' readers our figures, unless jobstats has put its own there."""
+    if has_own_figures(content):
+        return content
+    nodes = {node.node: figures for node in usage.nodes if (figures := _gpu_figures(node))}
+    return {**content, "nodes": nodes}
+
+
+def _gpu_figures(node: NodeUsage) -> dict[str, dict[str, float]]:
+    """Its readers show a missing figure as 0, so a GPU is listed only if all three are known."""
+    figures: dict[str, dict[str, float]] = {}
+    for gpu in node.gpus:
+        minor, total_mib = gpu.identity.minor, gpu.identity.memory_total_mib
+        used_mib, utilization = gpu.totals.peak_memory_mib, gpu.totals.utilization
+        if minor is not None and total_mib and used_mib is not None and utilization is not None:
+            figures.setdefault("gpu_total_memory", {})[str(minor)] = total_mib * _MIB
+            figures.setdefault("gpu_used_memory", {})[str(minor)] = used_mib * _MIB
+            figures.setdefault("gpu_utilization", {})[str(minor)] = utilization
+    return figures

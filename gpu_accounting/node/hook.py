@@ -1,0 +1,122 @@
+"""The Prolog and Epilog behind the record_gpu_usage front. It logs what goes wrong, and exits 0."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from gpu_accounting import files
+from gpu_accounting.core import config as configs
+from gpu_accounting.core.config import Config
+from gpu_accounting.core.errors import GpuAccountingError
+from gpu_accounting.core.record import Record
+from gpu_accounting.node import environment, recorder
+from gpu_accounting.node.probe import Probe
+from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.state import NodeState
+from gpu_accounting.spool import Spool, spools
+
+# The end of the deadline is kept for writing the record: a quarter of it, and at most this.
+_WRITING_SECONDS = 1.0
+
+
+def main() -> int:
+    started = time.monotonic() - _seconds_in_front()
+    config = configs.load(os.environ)
+    problems = list(config.problems)
+    if config.unreadable:
+        problems.append(f"{config.why_no_database}; records wait in {config.state_dir}")
+    try:
+        _run(config, started, problems)
+    except (GpuAccountingError, OSError) as error:
+        problems.append(str(error))
+    except Exception as error:
+        problems.append(f"internal error: {error!r}")
+    if problems:
+        _log(config, problems)  # last, since syslog can block
+    return 0
+
+
+def _run(config: Config, started: float, problems: list[str]) -> None:
+    context = os.environ.get("SLURM_SCRIPT_CONTEXT") or "epilog_slurmd"
+    if context not in ("prolog_slurmd", "epilog_slurmd"):
+        problems.append(f"record_gpu_usage is for Prolog= and Epilog= only, and does nothing as {context}")
+        return
+    job = environment.read(os.environ, config.cluster)
+    state = NodeState(config.state_dir, job)
+    until = started + config.deadline - min(_WRITING_SECONDS, config.deadline / 4)
+    probe = Probe(job, configs.slurm_conf(os.environ), state, config.enable_accounting, until)
+
+    def read(devices: Sequence[str]) -> list[Snapshot]:
+        snapshots = probe(devices)
+        problems.extend(dict.fromkeys(snapshot.problem for snapshot in snapshots if snapshot.problem))
+        return snapshots
+
+    if context == "prolog_slurmd":
+        recorder.prolog(job, read, state)
+    else:
+        recorder.epilog(job, read, state, lambda record: _keep(record, config, problems))
+
+
+def _keep(record: Record, config: Config, problems: list[str]) -> None:
+    problems.extend(
+        f"the use of GPU {gpu.identity.uuid or gpu.identity.index} is unknown ({', '.join(sorted(gpu.notes))})"
+        for gpu in record.gpus
+        if gpu.processes is None
+    )
+    spool, overflow = spools(config.state_dir)
+    try:
+        spool.add(record)
+    except OSError as error:
+        problems.append(f"cannot spool the record: {error}; trying {overflow.directory} until reboot")
+        spool = overflow
+        spool.add(record)
+    # A flush that holds the claim looks at the spool once more after it lets go.
+    if (config.database or config.forward_dir) and (claim := spool.claim()) is not None:
+        os.close(claim)
+        _start_flush(config, spool)
+
+
+def _start_flush(config: Config, spool: Spool) -> None:
+    """slurmd kills the hook's process group, and waits for whatever holds its output open.
+
+    So this returns only once the child has left the one and closed the other.
+    """
+    command = [sys.executable, "-m", "gpu_accounting.store.courier", spool.directory]
+    gone, going = os.pipe()
+    if not os.fork():
+        try:
+            os.setsid()
+            os.chdir("/")  # -m would import from the working directory
+            null = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(null, descriptor)
+            os.closerange(3, 1024)
+            os.execve(command[0], command, {**os.environ, "GPU_ACCOUNTING_CONFIG": config.path})
+        finally:
+            os._exit(1)
+    os.close(going)
+    os.read(gone, 1)
+
+
+def _seconds_in_front() -> float:
+    """How much of the deadline went on starting Python, which is slow on a loaded or networked disk."""
+    try:
+        with open("/proc/uptime") as uptime:
+            return max(0, float(uptime.read().split()[0]) - float(os.environ["GPU_ACCOUNTING_STARTED"]))
+    except (KeyError, OSError, ValueError):
+        return 0
+
+
+def _log(config: Config, problems: list[str]) -> None:
+    from gpu_accounting import log
+
+    try:
+        state_dir = files.own_directory(config.state_dir)
+    except OSError:
+        state_dir = None
+    hook = "Prolog" if os.environ.get("SLURM_SCRIPT_CONTEXT", "").startswith("prolog") else "Epilog"
+    for problem in problems:
+        log.write(state_dir, f"job {os.environ.get('SLURM_JOB_ID', '?')} {hook}: {problem}")

@@ -1,0 +1,215 @@
+"""The one gateway to NVML, and to the quirks of its Python binding. Any call here may hang for ever."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from gpu_accounting.core import notes
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.record import Identity, Process
+from gpu_accounting.node.gres import Card
+from gpu_accounting.node.snapshot import Snapshot
+
+_MIB = 2**20
+_NOT_AVAILABLE = 2**64 - 1
+_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+_FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
+
+
+class Device:
+    """A GPU or a MIG slice. What cannot be read of it is None, and `_failures` says why."""
+
+    def __init__(self, handle: Any, index: int | None, *, is_slice: bool = False) -> None:
+        self._handle = handle
+        self._index = index
+        self._is_slice = is_slice
+        self._failures: list[str] = []
+        self.uuid: str | None = self._ask(pynvml.nvmlDeviceGetUUID)
+        self._name: str | None = self._ask(pynvml.nvmlDeviceGetName)
+        self._minor: int | None = None if is_slice else self._ask(pynvml.nvmlDeviceGetMinorNumber)
+        self._mig = is_slice or bool((self._ask(pynvml.nvmlDeviceGetMigMode) or [0])[0])
+
+    @property
+    def card(self) -> Card:
+        return Card(self._index or 0, self._minor, self._name, self._mig)
+
+    @property
+    def outline(self) -> Identity:
+        """What is known of it without another call."""
+        return Identity(self._index, self._minor, self.uuid, name=self._name)
+
+    def _ask(self, function: Callable[..., Any], *arguments: int, needed: bool = True) -> Any:
+        try:
+            value = function(self._handle, *arguments)
+        except pynvml.NVMLError as error:
+            if needed and error.value not in _ABSENT:
+                self._failures.append(f"{function.__name__}: {_describe(error)}")
+            return None
+        except UnicodeDecodeError as error:
+            value = error.object
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def slices(self) -> list[Device]:
+        count = self._ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) if self._mig else 0
+        handles = (
+            self._ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, i, needed=False) for i in range(count or 0)
+        )
+        return [Device(handle, self._index, is_slice=True) for handle in handles if handle]
+
+    def set_accounting(self, on: bool) -> None:
+        try:
+            pynvml.nvmlDeviceSetAccountingMode(self._handle, int(on))
+        except pynvml.NVMLError as error:
+            raise SourceError(f"cannot set accounting on GPU {self._index}: {_describe(error)}") from error
+
+    def snapshot(self, *, enable_accounting: bool) -> Snapshot:
+        snapshot = Snapshot(self._identity(), time.time(), notes=frozenset({notes.MIG}))
+        if not self._mig:
+            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting)
+        if not self._is_slice:
+            snapshot = snapshot._replace(
+                energy_millijoules=_available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
+                power_watts=_watts(self._ask(pynvml.nvmlDeviceGetPowerUsage, needed=False)),
+            )
+        found = set(snapshot.notes)
+        if self._failures:
+            found.add(notes.NVML_ERROR)
+        elif not self._mig and None in (snapshot.energy_millijoules, snapshot.identity.memory_total_mib):
+            found.add(notes.UNSUPPORTED)
+        problem = "; ".join(filter(None, [snapshot.problem, *self._failures[:3]]))
+        self._failures = []
+        return snapshot._replace(notes=frozenset(found), problem=problem or None)
+
+    def _identity(self) -> Identity:
+        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
+        total_bytes = _available(memory.total) if memory else None
+        limit = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, needed=False) or self._ask(
+            pynvml.nvmlDeviceGetPowerManagementLimit, needed=False
+        )
+        return self.outline._replace(
+            serial=self._ask(pynvml.nvmlDeviceGetSerial, needed=False) or None,
+            memory_total_mib=total_bytes // _MIB if total_bytes else None,
+            power_limit_watts=None if self._is_slice else _watts(limit),
+        )
+
+    def _accounting(self, snapshot: Snapshot, enable: bool) -> Snapshot:
+        def unknown(note: str, problem: str | None = None) -> Snapshot:
+            return snapshot._replace(notes=frozenset({note}), problem=problem)
+
+        failures = len(self._failures)
+        mode = self._ask(pynvml.nvmlDeviceGetAccountingMode)
+        if mode == 0 and enable:
+            try:
+                self.set_accounting(True)
+            except SourceError as error:
+                unsupported = getattr(error.__cause__, "value", None) in _ABSENT
+                return unknown(notes.UNSUPPORTED if unsupported else notes.ACCOUNTING_OFF, str(error))
+            return snapshot._replace(processes=(), switched_on=True, mps_servers=self._mps_servers())
+        if mode == 0:
+            return unknown(notes.ACCOUNTING_OFF)
+        pids = None if mode is None else self._ask(pynvml.nvmlDeviceGetAccountingPids)
+        if pids is None:
+            return unknown(notes.NVML_ERROR if len(self._failures) > failures else notes.UNSUPPORTED)
+        snapshot = self._processes(snapshot, pids)
+        if not snapshot.finished and self._hides_finished_processes():
+            return unknown(
+                notes.PID_NAMESPACE, "this driver hides finished processes from a PID namespace"
+            )._replace(processes=None)
+        return snapshot._replace(mps_servers=self._mps_servers())
+
+    def _processes(self, snapshot: Snapshot, pids: list[int]) -> Snapshot:
+        processes, running = [], set()
+        # A pid that is listed twice has a finished and a live record, and only the first can be read.
+        for pid in dict.fromkeys(pids):
+            stats = self._ask(_accounting_stats, pid)
+            if stats is None or _available(stats.startTime) is None or _available(stats.time) is None:
+                continue
+            milliseconds = stats.time
+            if stats.isRunning:
+                running.add(pid)
+                milliseconds = max(0, int(snapshot.at * 1000) - stats.startTime // 1000)
+            peak_bytes = _available(stats.maxMemoryUsage)
+            processes.append(
+                Process(
+                    pid,
+                    stats.startTime,
+                    milliseconds,
+                    stats.gpuUtilization if stats.gpuUtilization <= 100 else None,
+                    stats.memoryUtilization if stats.memoryUtilization <= 100 else None,
+                    None if peak_bytes is None else -(-peak_bytes // _MIB),
+                )
+            )
+        return snapshot._replace(
+            processes=tuple(processes), running=frozenset(running), incomplete=len(processes) < len(pids)
+        )
+
+    def _mps_servers(self) -> frozenset[int]:
+        live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or []
+        return frozenset(
+            process.pid for process in live if _command(process.pid).startswith(b"nvidia-cuda-mps")
+        )
+
+    def _hides_finished_processes(self) -> bool:
+        if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE:
+            return False
+        try:
+            version = pynvml.nvmlSystemGetDriverVersion()
+        except pynvml.NVMLError:
+            return True
+        return tuple(map(int, re.findall(r"\d+", str(version)))) >= _FIRST_DRIVER_TO_HIDE_PROCESSES
+
+
+def start() -> int:
+    """Initialise NVML, and return the number of GPUs that this process may see."""
+    try:
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError as error:
+        raise SourceError(f"cannot start NVML: {_describe(error)}") from error
+
+
+def by_index(index: int) -> Device:
+    """Lookup by index fails only for a lost GPU itself; by UUID it can fail when any GPU is lost."""
+    try:
+        return Device(pynvml.nvmlDeviceGetHandleByIndex(index), index)
+    except pynvml.NVMLError as error:
+        raise SourceError(f"cannot open GPU {index}: {_describe(error)}") from error
+
+
+def _accounting_stats(handle: Any, pid: int) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetAccountingStats(handle, pid)
+    except TypeError:
+        # The binding trips over "memory not available", and loses the other fields with it.
+        stats = pynvml.c_nvmlAccountingStats_t()
+        function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
+        pynvml._nvmlCheckReturn(function(handle, ctypes.c_uint(pid), ctypes.byref(stats)))
+        return stats
+
+
+def _describe(error: Any) -> str:
+    return f"{pynvml.NVMLError._errcode_to_string.get(error.value, 'error')} (code {error.value})"
+
+
+def _available(value: int | None) -> int | None:
+    return None if value == _NOT_AVAILABLE else value
+
+
+def _watts(milliwatts: int | None) -> int | None:
+    return round(milliwatts / 1000) if milliwatts and milliwatts != 2**32 - 1 else None
+
+
+def _command(pid: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/comm", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -1,0 +1,83 @@
+"""The work of a Prolog and of an Epilog, apart from how GPUs are read and where records go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gpu_accounting.core.record import GpuRecord, Record
+from gpu_accounting.node.environment import Job
+from gpu_accounting.node.harvest import harvest
+from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.state import NodeState, Visit
+
+Reader = Callable[[Sequence[str]], Sequence[Snapshot]]
+
+_CREDENTIAL_SECONDS = 300  # munge refuses clocks that are further apart
+
+
+def prolog(job: Job, read: Reader, state: NodeState) -> None:
+    if not job.devices or (job.run is not None and state.prolog(job)):
+        return
+    snapshots = tuple(read(job.devices))
+    devices = tuple(snapshot.identity.uuid or device for snapshot, device in zip(snapshots, job.devices))
+    state.save_prolog(Visit(job.job_id, job.run, devices, snapshots))
+
+
+def epilog(job: Job, read: Reader, state: NodeState, keep: Callable[[Record], None]) -> None:
+    """Hand the run's record to `keep`, and only then move the node's memory on."""
+    opened = state.prolog(job)
+    # After an irregular end the Epilog may be told of no GPUs, or of another node's.
+    devices = opened.devices if opened else job.devices
+    if not devices:
+        return
+    harvests = state.last_harvests()
+    own = [visit for visit in harvests if visit.job_id == job.job_id]
+    if job.run is not None and any(visit.run == job.run for visit in own):
+        state.close_prolog(job)
+        return  # this run's Epilog has run before
+    snapshots = tuple(read(devices))
+    epilog_at = max(snapshot.at for snapshot in snapshots)
+    start = _start_by_our_clock(job, epilog_at)
+    previous = {snapshot.identity.uuid: snapshot for visit in harvests for snapshot in visit.snapshots}
+    gpus = []
+    for place, now in enumerate(snapshots):
+        before = opened.snapshots[place] if opened else None
+        last = previous.get(now.identity.uuid)
+        gpu = harvest(now, before, last, start)
+        if gpu.divisions is not None:
+            began = before.at if before else start
+            overlapped = bool(last and began and last.at > began + 1)
+            gpu = gpu._replace(contended=overlapped or bool(now.running) or _held_by_another(gpu, job, state))
+        gpus.append(gpu)
+    keep(
+        Record(
+            cluster=job.cluster,
+            job_id=job.job_id,
+            node=job.node,
+            epilog_at=epilog_at,
+            gpus=tuple(gpus),
+            node_count=job.node_count,
+            user=job.user,
+            start=job.start,
+            sluid=job.sluid,
+            prolog_at=min(snapshot.at for snapshot in opened.snapshots) if opened else None,
+            follows=max((snapshot.at for visit in own for snapshot in visit.snapshots), default=None),
+            mps_percent=job.mps_percent,
+        )
+    )
+    state.save_harvest(Visit(job.job_id, job.run, devices, snapshots))
+    state.close_prolog(job)
+
+
+def _start_by_our_clock(job: Job, now: float) -> float | None:
+    """An Epilog cannot come before its job's end. If it seems to, this node's clock is that far behind."""
+    if job.start is None:
+        return None
+    behind = (job.end or 0) - now
+    return job.start - behind if 0 < behind <= _CREDENTIAL_SECONDS else job.start
+
+
+def _held_by_another(gpu: GpuRecord, job: Job, state: NodeState) -> bool:
+    return any(
+        visit.job_id != job.job_id and gpu.identity.uuid in visit.devices for visit in state.open_prologs()
+    )

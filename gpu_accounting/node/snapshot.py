@@ -1,0 +1,55 @@
+"""What the driver says of one GPU at one moment."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from gpu_accounting.core.fields import Fields
+from gpu_accounting.core.record import Identity, Process, known_fields, read_identity, read_processes
+
+
+class Snapshot(NamedTuple):
+    identity: Identity
+    at: float
+    processes: tuple[Process, ...] | None = None  # None: they could not be listed, and `notes` says why
+    running: frozenset[int] = frozenset()  # the pids among them that have not finished
+    incomplete: bool = False  # some of the listed processes could not be read
+    switched_on: bool = False  # accounting was off until this very reading
+    mps_servers: frozenset[int] = frozenset()
+    energy_millijoules: int | None = None
+    power_watts: int | None = None
+    divisions: int | None = None
+    notes: frozenset[str] = frozenset()
+    problem: str | None = None  # for the log
+
+    @property
+    def finished(self) -> list[Process]:
+        return [process for process in self.processes or () if process.pid not in self.running]
+
+
+def unread(identity: Identity, note: str, problem: str | None = None) -> Snapshot:
+    return Snapshot(identity, time.time(), notes=frozenset({note}), problem=problem)
+
+
+def encode(snapshot: Snapshot) -> dict[str, Any]:
+    values = {**snapshot.identity._asdict(), **snapshot._asdict(), "identity": None}
+    return known_fields({key: sorted(v) if isinstance(v, frozenset) else v for key, v in values.items()})
+
+
+def decode(values: object) -> Snapshot:
+    fields = Fields(values)
+    return Snapshot(
+        identity=read_identity(fields),
+        at=fields.number("at"),
+        processes=read_processes(fields),
+        running=frozenset(fields.items("running")),
+        incomplete=fields.flag("incomplete"),
+        switched_on=fields.flag("switched_on"),
+        mps_servers=frozenset(fields.items("mps_servers")),
+        energy_millijoules=fields.maybe_integer("energy_millijoules"),
+        power_watts=fields.maybe_integer("power_watts"),
+        divisions=fields.maybe_integer("divisions"),
+        notes=fields.words("notes"),
+        problem=fields.maybe_text("problem"),
+    )

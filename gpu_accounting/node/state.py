@@ -1,0 +1,129 @@
+"""What a node remembers between hooks. Losing it costs precision, never the hook."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import Any, NamedTuple
+
+from gpu_accounting import files
+from gpu_accounting.core.fields import Fields
+from gpu_accounting.node import snapshot as snapshots
+from gpu_accounting.node.environment import Job
+from gpu_accounting.node.snapshot import Snapshot
+
+_VERSION = 1
+_PROLOGS = "prologs"  # the shell front looks here too
+_HARVESTS = "harvests"
+_STUCK = "stuck"
+_PROLOG_LIMIT = 1000
+
+
+class Visit(NamedTuple):
+    """A hook's look at some GPUs on behalf of one run."""
+
+    job_id: int
+    run: int | None
+    devices: tuple[str, ...]
+    snapshots: tuple[Snapshot, ...]
+
+
+class NodeState:
+    def __init__(self, state_dir: str, job: Job) -> None:
+        self._state_dir = state_dir
+        self._prefix = f"{files.safe_name(job.cluster)}.{files.safe_name(job.node)}."
+        # A reboot ends every run and empties the driver, so nothing from before it is believed.
+        self._boot = _read_proc("/proc/sys/kernel/random/boot_id").strip()
+
+    def prolog(self, job: Job) -> Visit | None:
+        visit = self._read(_PROLOGS, str(job.job_id))
+        return visit if visit and (visit.run == job.run or None in (visit.run, job.run)) else None
+
+    def open_prologs(self) -> list[Visit]:
+        return self._read_all(_PROLOGS)
+
+    def save_prolog(self, visit: Visit) -> None:
+        self._write(_PROLOGS, str(visit.job_id), visit)
+        # A run whose Epilog never came leaves its file behind.
+        keys = sorted(self._keys(_PROLOGS), key=lambda key: (len(key), key))
+        for place, key in enumerate(keys):
+            if place < len(keys) - _PROLOG_LIMIT or self._read(_PROLOGS, key) is None:
+                files.remove(self._path(_PROLOGS, key))
+
+    def close_prolog(self, job: Job) -> None:
+        files.remove(self._path(_PROLOGS, str(job.job_id)))
+
+    def last_harvests(self) -> list[Visit]:
+        """For each GPU, what the last Epilog there saw."""
+        return self._read_all(_HARVESTS)
+
+    def save_harvest(self, visit: Visit) -> None:
+        for snapshot in visit.snapshots:
+            if snapshot.identity.uuid and snapshot.processes is not None:
+                key = files.safe_name(snapshot.identity.uuid)
+                self._write(_HARVESTS, key, visit._replace(snapshots=(snapshot,)))
+
+    def note_stuck_child(self, pid: int) -> None:
+        with contextlib.suppress(OSError):
+            files.write(self._path(_STUCK, f"{pid}-{_birth(str(pid))}"), b"")
+
+    def stuck_children(self) -> int:
+        count = 0
+        with contextlib.suppress(OSError):
+            for key in self._keys(_STUCK):
+                pid, _, birth = key.partition("-")
+                if birth and _birth(pid) == birth:
+                    count += 1
+                else:
+                    files.remove(self._path(_STUCK, key))
+        return count
+
+    def _directory(self, kind: str) -> str:
+        return files.own_directory(os.path.join(files.own_directory(self._state_dir), kind))
+
+    def _path(self, kind: str, key: str) -> str:
+        return os.path.join(self._directory(kind), self._prefix + key)
+
+    def _keys(self, kind: str) -> list[str]:
+        names = files.names(self._directory(kind))
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+
+    def _write(self, kind: str, key: str, visit: Visit) -> None:
+        values: dict[str, Any] = {"v": _VERSION, "boot": self._boot, **visit._asdict()}
+        values["snapshots"] = list(map(snapshots.encode, visit.snapshots))
+        files.write(self._path(kind, key), json.dumps(values).encode())
+
+    def _read_all(self, kind: str) -> list[Visit]:
+        try:
+            return [visit for key in self._keys(kind) if (visit := self._read(kind, key))]
+        except OSError:
+            return []
+
+    def _read(self, kind: str, key: str) -> Visit | None:
+        try:
+            fields = Fields(json.loads(files.read(self._path(kind, key))))
+            fields.require_version(_VERSION)
+            if fields.text("boot") != self._boot:
+                return None
+            return Visit(
+                fields.integer("job_id"),
+                fields.maybe_integer("run"),
+                tuple(map(str, fields.items("devices"))),
+                tuple(map(snapshots.decode, fields.items("snapshots"))),
+            )
+        except (OSError, ValueError):
+            return None
+
+
+def _read_proc(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _birth(pid: str) -> str:
+    """When the process started, which tells it from a later one with its pid; empty if it is gone."""
+    return "".join(_read_proc(f"/proc/{pid}/stat").rpartition(")")[2].split()[19:20])

@@ -1,0 +1,60 @@
+"""Figures as people read them. Only here does None become a word."""
+
+from __future__ import annotations
+
+import time
+
+UNKNOWN = "unknown"
+_BAR_CELLS = 10
+
+
+def plain(text: str) -> str:
+    """Text that a terminal will print and not obey."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "<1 %" if 0 < value < 1 else f"{int(value + 0.5)} %"
+
+
+def bar(value: float, unicode: bool) -> str:
+    full, empty = "█░" if unicode else "#."
+    cells = min(_BAR_CELLS, int(value / 100 * _BAR_CELLS + 0.5))
+    return full * cells + empty * (_BAR_CELLS - cells)
+
+
+def _gib(mib: int) -> str:
+    return "0" if not mib else "<0.1" if mib < 52 else f"{mib / 1024:.1f}"
+
+
+def memory(peak_mib: int | None, upper_mib: int | None = None, total_mib: int | None = None) -> str:
+    total = f" of {_gib(total_mib)}" if total_mib else ""
+    if peak_mib is None:
+        return f"{UNKNOWN}{total} GiB" if total else UNKNOWN
+    span = "-".join(dict.fromkeys([_gib(peak_mib), _gib(upper_mib or peak_mib)]))
+    return f"{span}{total} GiB"
+
+
+def energy(joules: int | None) -> str:
+    if joules is None:
+        return UNKNOWN
+    if joules < 3600:
+        return f"{joules} J"
+    return f"{joules / 3600:.0f} Wh" if joules < 3_598_200 else f"{joules / 3_600_000:.1f} kWh"
+
+
+def duration(milliseconds: int) -> str:
+    """As Slurm writes it."""
+    minutes, seconds = divmod(round(milliseconds / 1000), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:{seconds:02}"
+
+
+def moment(epoch: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(epoch))
+    except (OverflowError, OSError):
+        return UNKNOWN

@@ -1,0 +1,97 @@
+"""What is unknown, and why, in plain words."""
+
+from __future__ import annotations
+
+from gpu_accounting.core import hostlist, notes
+from gpu_accounting.core.usage import WHOLE
+from gpu_accounting.report.summary import Summary
+
+JUST_ENDED_SECONDS = 300
+
+_MEANINGS = {
+    notes.ACCOUNTING_OFF: "use is unknown, because the driver's accounting was off during the run",
+    notes.CLEARED: "use is unknown, because something cleared the driver's records or reset the GPU",
+    notes.LEGACY: "the figures come from a comment in an older format, which holds less",
+    notes.MIG: "use is unknown, because the driver keeps no accounting for MIG slices",
+    notes.NO_PROLOG: "energy is unknown, because no Prolog read the counter at the start",
+    notes.NODE_LOST: "the node failed, so the figures stop at its last checkpoint",
+    notes.NVML_ERROR: "what is unknown could not be read, because the driver failed or the GPU was not found",
+    notes.PID_NAMESPACE: "use is unknown, because the driver hides it from a slurmd in a container",
+    notes.SHARED: "the GPU was shared, so what cannot be told apart from others' use is unknown",
+    notes.TIMEOUT: "what is unknown could not be read, because the driver did not answer in time",
+    notes.TRUNCATED: "the figures are lower bounds, because the records of some processes were lost",
+    notes.UNSUPPORTED: "what is unknown is something that this GPU or its driver does not measure",
+}
+_OF_THE_RUN = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES, notes.NO_RECORD}
+_NAMED_GPUS = 4
+
+
+def why_no_figures(summary: Summary, now: float) -> str | None:
+    run = summary.run
+    job = f"Job {run.last.label}"
+    if not run.end and (run.last.state == "PENDING" or not run.start):
+        return f"{job} is pending. Its GPU use is recorded once it has run."
+    if not run.start:
+        return f"{job} never started ({run.last.state}), so it used no GPUs."
+    if not run.end:
+        doing = "suspended" if run.last.state == "SUSPENDED" else "still running"
+        return f"{job} is {doing}. Its GPU use is recorded when it ends."
+    if summary.has_record:
+        return None
+    if summary.unreadable:
+        return f"{job} has a record that cannot be read: {summary.unreadable}."
+    if not summary.held_gpus and run.last.gres is not None:
+        return f"{job} had no GPUs: Slurm lists none in its allocation."
+    doubt = "" if summary.held_gpus else ", if it had GPUs"
+    if now - run.end < JUST_ENDED_SECONDS:
+        return f"{job} has just ended, and its record is still on its way{doubt}. Try again in a minute."
+    nodes = hostlist.fold(run.nodes) or "its nodes"
+    return (
+        f"{job} has no record, so its GPU use is unknown{doubt}: {nodes} never reported."
+        " An admin can look for the cause with gpu-accounting flush --status there."
+    )
+
+
+def explanations(summary: Summary) -> list[str]:
+    """A sentence for each thing that the run's table cannot show."""
+    totals = summary.totals
+    sentences = []
+    unused = [(node, gpu.identity.index) for node, gpu in summary.gpus if gpu.process_count == 0]
+    if unused:
+        sentences.append(f"Unused: no process ran on {_which(unused, summary)}.")
+    if notes.MISSING_NODES in totals.notes:
+        silent = hostlist.fold(summary.missing_nodes)
+        sentences.append(
+            f"{silent} has not reported, so the use of its GPUs is unknown and not in the figures."
+        )
+    if notes.MISSING_GPUS in totals.notes:
+        known = (summary.usage.reported.milligpus or 0) // WHOLE
+        sentences.append(
+            f"Only {known} of the {summary.run.gpu_count} GPUs are on record, so the others' use is unknown."
+        )
+    for code in sorted(totals.notes - _OF_THE_RUN):
+        gpus = [(node, gpu.identity.index) for node, gpu in summary.gpus if code in gpu.totals.notes]
+        meaning = _MEANINGS.get(code, f"a later release noted {code}")
+        if 0 < len(gpus) < len(summary.gpus):
+            sentences.append(f"For {_which(gpus, summary)}, {meaning}.")
+        else:
+            sentences.append(f"{meaning[0].upper()}{meaning[1:]}.")
+    if notes.DETAIL_DROPPED in totals.notes:
+        lost = ("processes", "GPUs", "nodes")[summary.usage.detail - 1]
+        sentences.append(f"The job is too large for its comment to list {lost}. The totals are whole.")
+    if not summary.run.elapsed_ms:
+        sentences.append("The job took no time, so utilisation does not apply.")
+    if any(gpu.totals.peak_memory_mib != gpu.totals.peak_memory_upper_mib for _, gpu in summary.gpus):
+        sentences.append("A range of memory runs from the largest process to all that were alive together.")
+    return sentences
+
+
+def _which(gpus: list[tuple[str, int | None]], summary: Summary) -> str:
+    if len(gpus) > _NAMED_GPUS or any(index is None for _, index in gpus):
+        return f"{len(gpus)} of {len(summary.gpus)} GPUs"
+    by_node: dict[str, list[str]] = {}
+    for node, index in gpus:
+        by_node.setdefault(node, []).append(str(index))
+    return " and ".join(
+        f"GPU{'s' * (len(found) > 1)} {', '.join(found)} of {node}" for node, found in by_node.items()
+    )

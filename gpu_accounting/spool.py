@@ -1,0 +1,145 @@
+"""The durable queue between a node's hooks and the database.
+
+A record is one file, which moves between three directories by rename. Any number of hooks and
+flushes may work on the spool at once, and any of them may be killed at any point.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from typing import NamedTuple
+
+from gpu_accounting import files
+from gpu_accounting.core import record as records
+from gpu_accounting.core.record import Record
+
+WAITING = "waiting"
+DELIVERED = "delivered"
+ASIDE = "aside"
+_REASONS = "reasons"
+
+WAITING_LIMIT = 20_000
+ASIDE_LIMIT = 10_000
+KEEP_DELIVERED_SECONDS = 15 * 60
+_ABANDONED_SECONDS = 3600
+
+
+class Entry(NamedTuple):
+    shelf: str
+    name: str
+
+
+def name_of(record: Record) -> str:
+    """The same for two Epilogs of one run, where Slurm tells hooks which run it is."""
+    run = record.sluid or record.start or round(record.epilog_at * 1000)
+    return f"{files.safe_name(record.cluster)}.{record.job_id}.{run}.{files.safe_name(record.node)}.json"
+
+
+class Spool:
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    def prepare(self) -> None:
+        files.own_directory(self.directory)
+        for shelf in (WAITING, DELIVERED, ASIDE, _REASONS):
+            files.own_directory(os.path.join(self.directory, shelf))
+
+    def path(self, entry: Entry) -> str:
+        return os.path.join(self.directory, *entry)
+
+    def entries(self, shelf: str) -> list[Entry]:
+        return [Entry(shelf, name) for name in files.names(os.path.join(self.directory, shelf))]
+
+    def add(self, record: Record) -> None:
+        self.add_file(name_of(record), records.encode(record))
+
+    def add_file(self, name: str, data: bytes) -> None:
+        """Queue a record, unless the spool has it already."""
+        self.prepare()
+        if any(os.path.lexists(self.path(Entry(shelf, name))) for shelf in (WAITING, DELIVERED)):
+            return
+        if len(os.listdir(os.path.join(self.directory, WAITING))) >= WAITING_LIMIT:
+            raise OSError(errno.EDQUOT, f"{WAITING_LIMIT} records wait already", self.directory)
+        files.write(self.path(Entry(WAITING, name)), data, durable=True)
+
+    def read(self, entry: Entry) -> Record:
+        return records.decode(files.read(self.path(entry)))
+
+    def age_seconds(self, entry: Entry) -> float:
+        """Since the file was written; for a delivered one, since it was last delivered."""
+        return time.time() - os.lstat(self.path(entry)).st_mtime
+
+    def reason(self, entry: Entry) -> str | None:
+        """Why the last flush left the record waiting, or set it aside."""
+        try:
+            return files.read(self.path(Entry(_REASONS, entry.name))).decode(errors="replace")
+        except OSError:
+            return None
+
+    def explain(self, entry: Entry, reason: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not stop delivery
+            files.write(self.path(Entry(_REASONS, entry.name)), reason.encode(errors="replace"))
+
+    def mark_delivered(self, entry: Entry) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self.path(entry))
+        self.move(entry, DELIVERED)
+        files.remove(self.path(Entry(_REASONS, entry.name)))
+
+    def set_aside(self, entry: Entry, reason: str) -> None:
+        target = Entry(ASIDE, entry.name)
+        if os.path.lexists(self.path(target)):
+            target = Entry(ASIDE, f"{entry.name[:200]}.{time.time_ns()}")
+        self.explain(target, reason)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self.path(entry), self.path(target))
+
+    def move(self, entry: Entry, shelf: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # another flush was first
+            os.rename(self.path(entry), self.path(Entry(shelf, entry.name)))
+
+    def forget(self, entry: Entry) -> None:
+        files.remove(self.path(entry))
+        files.remove(self.path(Entry(_REASONS, entry.name)))
+
+    def tidy(self) -> list[Entry]:
+        """Clear away what killed writers left, and return the set-aside records dropped to make room."""
+        aside = self.entries(ASIDE)
+        kept = {entry.name for entry in aside + self.entries(WAITING)}
+        for shelf in (WAITING, _REASONS):
+            for name in os.listdir(os.path.join(self.directory, shelf)):
+                entry = Entry(shelf, name)
+                orphan = name.startswith(files.TEMPORARY) or (shelf == _REASONS and name not in kept)
+                with contextlib.suppress(OSError):
+                    if orphan and self.age_seconds(entry) > _ABANDONED_SECONDS:
+                        os.unlink(self.path(entry))
+        dropped = []
+        with contextlib.suppress(OSError):
+            for entry in sorted(aside, key=self.age_seconds)[ASIDE_LIMIT:]:
+                self.forget(entry)
+                dropped.append(entry)
+        return dropped
+
+    def claim(self) -> int | None:
+        """Become the host's one detached flush, until the descriptor is closed. None if there is one."""
+        descriptor = os.open(os.path.join(self.directory, WAITING), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        except OSError:
+            pass  # a file system without locks: several flushes are wasteful, but safe
+        return descriptor
+
+
+def spools(state_dir: str) -> tuple[Spool, Spool]:
+    """The spool, and the one in memory that takes records while its disk is full or read-only."""
+    run_dir = os.environ.get("GPU_ACCOUNTING_RUN_DIR") or "/run/gpu-accounting"
+    return Spool(state_dir), Spool(
+        os.path.join(run_dir, files.safe_name(state_dir.strip("/").replace("/", "-")))
+    )

@@ -1,0 +1,134 @@
+"""The detached flush that an Epilog starts: one for each spool, which leaves when its records are settled.
+
+It sleeps only between connections, and loads the database libraries only when a record is due.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+from dataclasses import dataclass
+
+from gpu_accounting import log
+from gpu_accounting.core import config as configs
+from gpu_accounting.core.errors import FormatError, GpuAccountingError
+from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool
+
+SPREAD_SECONDS_PER_NODE = 0.03
+_SPREAD_LIMIT_SECONDS = 300
+_FIRST_SECONDS = 0.3  # slurmdbd has usually stored the job's end by then
+_RETRY_LIMIT_SECONDS = 30
+_GIVE_UP_SECONDS = 300  # the timer and the next job's Epilog take over
+_RECHECK_SECONDS = 15  # jobstats overwrites the comment about 5 s after the end
+_POLL_SECONDS = 0.2
+_PASS_LIMIT_SECONDS = 900
+
+
+@dataclass
+class Plan:
+    """When to try a record next."""
+
+    entry: Entry
+    spread: float
+    due: float
+    give_up: float
+    delay: float = 0.5
+
+    def retry(self, now: float) -> bool:
+        self.due = now + random.uniform(0.5, 1.5) * self.delay + random.uniform(0, self.spread / 8)
+        self.delay = min(2 * self.delay, _RETRY_LIMIT_SECONDS)
+        return now < self.give_up
+
+
+def first_plan(spool: Spool, entry: Entry, now: float) -> Plan:
+    """The nodes of one job end together, so each starts at a random point of a span that grows with them."""
+    try:
+        spread = min(SPREAD_SECONDS_PER_NODE * spool.read(entry).node_count, _SPREAD_LIMIT_SECONDS)
+        age_seconds = max(0, spool.age_seconds(entry))
+    except (FormatError, OSError):
+        spread = age_seconds = 0
+    due = now + _FIRST_SECONDS + random.uniform(0, spread)
+    return Plan(entry, spread, due, due + _GIVE_UP_SECONDS - age_seconds)
+
+
+class Courier:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._seen: set[str] = set()
+        self._plans: dict[str, Plan] = {}
+
+    def run(self) -> None:
+        # An Epilog that finds the claim taken starts no flush, so look once more after letting go of it.
+        while self._plan_arrivals() and (claim := self._spool.claim()) is not None:
+            while self._plan_arrivals():
+                now = time.monotonic()
+                due = [plan for plan in self._plans.values() if plan.due <= now]
+                if due:
+                    self._attempt(due)
+                else:
+                    time.sleep(min(_POLL_SECONDS, min(plan.due for plan in self._plans.values()) - now))
+            os.close(claim)
+
+    def _plan_arrivals(self) -> bool:
+        waiting = self._spool.entries(WAITING)
+        for entry in waiting:
+            if entry.name not in self._seen:
+                self._plans[entry.name] = first_plan(self._spool, entry, time.monotonic())
+        self._seen = {entry.name for entry in waiting}
+        return bool(self._plans)
+
+    def _attempt(self, due: list[Plan]) -> None:
+        from gpu_accounting.store.flush import Flush
+
+        config = configs.load(os.environ)
+        flush = Flush(config, self._spool, patient=True)
+        signal.alarm(_PASS_LIMIT_SECONDS)  # a dead mount must not leave the claim taken for ever
+        flush.prepare()
+        entries = dict.fromkeys([*(plan.entry for plan in due), *self._expired()])
+        outcomes = {outcome.entry: outcome for outcome in flush.these(list(entries))}
+        signal.alarm(0)
+        now = time.monotonic()
+        left: dict[str, list[str]] = {}
+        for plan in due:
+            name = plan.entry.name
+            outcome = outcomes.get(plan.entry)
+            if outcome and outcome.shelf == DELIVERED and not outcome.reason and config.database:
+                plan.entry = Entry(DELIVERED, name)
+                plan.due = now + _RECHECK_SECONDS + random.uniform(0, plan.spread)
+            elif not (outcome and outcome.shelf == WAITING and plan.retry(now)):
+                del self._plans[name]
+                if outcome and outcome.shelf == WAITING:
+                    left.setdefault(outcome.reason, []).append(name)
+        flush.warnings += [
+            f"{o.entry.name} is set aside: {o.reason}" for o in outcomes.values() if o.shelf == ASIDE
+        ]
+        flush.warnings += [f"{names[0]} and {len(names) - 1} more wait: {why}" for why, names in left.items()]
+        for warning in flush.warnings:
+            log.write(self._spool.directory, f"flush: {warning}")
+
+    def _expired(self) -> list[Entry]:
+        """Delivered records that are due their last check."""
+        expired = []
+        for entry in self._spool.entries(DELIVERED):
+            with contextlib.suppress(OSError):
+                if self._spool.age_seconds(entry) >= KEEP_DELIVERED_SECONDS:
+                    expired.append(entry)
+        return expired
+
+
+def main() -> None:
+    spool = Spool(sys.argv[1])
+    try:
+        Courier(spool).run()
+    except Exception as error:
+        log.write(
+            spool.directory, f"flush: {error if isinstance(error, GpuAccountingError) else repr(error)}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,217 @@
+"""One short-lived connection, with every wait bounded and every failure put into plain words."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+
+from gpu_accounting.core.config import Config, DatabaseConfig
+from gpu_accounting.core.errors import SourceError
+
+CONNECT_SECONDS = 5
+LOCK_SECONDS = 2
+REPLY_SECONDS = 10
+
+# Sites set lock waits of 900 s for slurmdbd's sake. wait_timeout frees the locks of a node that froze.
+_SESSION = (
+    f"SET SESSION innodb_lock_wait_timeout = {LOCK_SECONDS}, lock_wait_timeout = {LOCK_SECONDS},"
+    " wait_timeout = 30, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES'"
+)
+
+_ACCESS_DENIED = (1045, 1698)
+_HIDDEN_TABLE = (1142, 1143, 1146)
+_REMEDIES = {
+    _ACCESS_DENIED: "check user and password in {path}",
+    (1044, 1049): "check database in {path}, and the login's grant",
+    (1040, 1203, 1226): "it has no connection free; try again shortly",
+    (1129,): "run FLUSH HOSTS on the server",
+    (1142, 1143): "give the login its grant from sql/",
+    (1146,): "check the cluster's name, and database in {path}",
+    (1205, 1213): "another writer holds the row; try again shortly",
+    (2026,): "check ssl_ca in {path}, and that the server's certificate names its host",
+}
+
+
+class StatementError(SourceError):
+    """One statement was refused. The connection is still good."""
+
+
+class Database:
+    def __init__(self, connection: sa.Connection, config: Config) -> None:
+        self.connection = connection
+        self.is_mysql = connection.dialect.name in ("mysql", "mariadb")
+        self._config = config
+
+    def execute(
+        self, statement: sa.Executable | str, values: Sequence[dict[str, Any]] | None = None
+    ) -> sa.CursorResult[Any]:
+        try:
+            return self.connection.execute(
+                sa.text(statement) if isinstance(statement, str) else statement, values
+            )
+        except _driver_errors() as error:
+            code = _code(error)
+            usable = not self.connection.invalidated and (1000 <= code < 2000 or not self.is_mysql)
+            raise (StatementError if usable else SourceError)(_explain(error, self._config)) from error
+
+    def optional(self, statement: sa.Executable) -> Sequence[sa.Row[Any]] | None:
+        """The rows, or None if the table is absent or outside this login's grant."""
+        try:
+            return self.execute(statement).all()
+        except StatementError as error:
+            if _code(error.__cause__) in _HIDDEN_TABLE or "no such table" in str(error):
+                return None
+            raise
+
+    def tables(self) -> list[str]:
+        if self.is_mysql:
+            return list(self.execute("SHOW TABLES").scalars())
+        return sa.inspect(self.connection).get_table_names()
+
+    def clock_offset(self) -> float:
+        """How far this host's clock is ahead of the server's."""
+        if not self.is_mysql:
+            return 0
+        now = self.execute("SELECT UNIX_TIMESTAMP(NOW(6))").scalar_one()
+        return time.time() - float(now)
+
+    def has_snapshot_isolation(self) -> bool:
+        query = "SHOW GLOBAL VARIABLES LIKE 'innodb_snapshot_isolation'"
+        return self.is_mysql and any(row.Value == "ON" for row in self.execute(query))
+
+    @contextlib.contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """Queue behind our other writers on a named lock, which slurmdbd never waits for."""
+        if not self.is_mysql:
+            yield
+            return
+        if not self.execute(sa.select(sa.func.get_lock(name, LOCK_SECONDS))).scalar():
+            raise StatementError("other nodes are writing to the job's row")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(SourceError):  # a lost connection has released it
+                self.execute(sa.select(sa.func.release_lock(name)))
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """For our own tables only. On Slurm's, every statement commits at once."""
+        self.execute("BEGIN")
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(SourceError):
+                self.execute("ROLLBACK")
+            raise
+        self.execute("COMMIT")
+
+
+@contextlib.contextmanager
+def connect(config: Config, reply_seconds: int = REPLY_SECONDS) -> Iterator[Database]:
+    if config.database is None:
+        raise SourceError(f"{config.why_no_database}; see docs/configuration.md")
+    try:
+        connection = _open(config.database, reply_seconds)
+    except (ArgumentError, ImportError) as error:
+        cause = (
+            f"its driver {error.name} is not installed"
+            if isinstance(error, ImportError)
+            else "it is not valid"
+        )
+        raise SourceError(
+            f"cannot use url in {config.path}: {cause}; write it as SQLAlchemy documents"
+        ) from None
+    except _driver_errors() as error:
+        raise SourceError(_explain(error, config)) from error
+    try:
+        database = Database(connection, config)
+        if database.is_mysql:
+            database.execute(_SESSION)
+        yield database
+    finally:
+        with contextlib.suppress(*_driver_errors()):
+            connection.close()
+
+
+def _open(settings: DatabaseConfig, reply_seconds: int) -> sa.Connection:
+    try:
+        return _engine(settings, reply_seconds).connect()
+    except DBAPIError as error:
+        # The IU script read its file with interpolation, so a file made for it has each % doubled.
+        if _code(error) not in _ACCESS_DENIED or "%%" not in (settings.password or ""):
+            raise
+        return _engine(
+            settings._replace(password=str(settings.password).replace("%%", "%")), reply_seconds
+        ).connect()
+
+
+def _url(settings: DatabaseConfig) -> sa.URL:
+    if not settings.url:
+        return sa.URL.create(
+            "mysql+mysqlconnector",
+            settings.user,
+            settings.password,
+            settings.host,
+            settings.port,
+            settings.database,
+        )
+    try:
+        url = sa.make_url(settings.url)
+    except ValueError:
+        raise ArgumentError("bad URL") from None
+    if url.drivername.startswith("sqlite") and not os.path.exists(url.database or ""):
+        raise FileNotFoundError(2, "no such file")  # SQLite would make an empty one
+    return url.set(drivername="mysql+mysqlconnector") if url.drivername in ("mysql", "mariadb") else url
+
+
+@lru_cache(maxsize=4)
+def _engine(settings: DatabaseConfig, reply_seconds: int) -> sa.Engine:
+    url = _url(settings)
+    options: dict[str, Any] = {}
+    if url.get_backend_name() in ("mysql", "mariadb"):
+        options = {
+            "read_timeout": reply_seconds,
+            "write_timeout": reply_seconds,
+            "connect_timeout": CONNECT_SECONDS,
+        }
+        if settings.unix_socket:
+            options["unix_socket"] = settings.unix_socket
+        if settings.ssl_ca:
+            options.update(ssl_ca=settings.ssl_ca, ssl_verify_cert=True, ssl_verify_identity=True)
+    if url.get_driver_name() == "mysqlconnector":
+        # The connector's default collation is one that MariaDB lacks.
+        options.update(charset="utf8mb4", collation="utf8mb4_general_ci", use_pure=True, autocommit=True)
+    return sa.create_engine(
+        url, connect_args=options, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True
+    )
+
+
+def _driver_errors() -> tuple[type[Exception], ...]:
+    from mysql.connector import Error  # SQLAlchemy lets some of the connector's own errors through
+
+    return SQLAlchemyError, Error, OSError
+
+
+def _code(error: BaseException | None) -> int:
+    original = getattr(error, "orig", error)
+    code = getattr(original, "errno", None) or next(iter(getattr(original, "args", ())), None)
+    return code if isinstance(code, int) else 0
+
+
+def _explain(error: BaseException, config: Config) -> str:
+    settings = config.database or DatabaseConfig()
+    original = getattr(error, "orig", error)
+    cause = " ".join(str(getattr(original, "msg", None) or original).split())
+    remedy = next(
+        (words for codes, words in _REMEDIES.items() if _code(error) in codes),
+        "check that the server is up, and [DATABASE] in {path}",
+    )
+    where = "" if settings.url else f" at {settings.unix_socket or settings.host}"
+    return f"the database{where} failed: {cause[:300]}; {remedy.format(path=config.path)}"

@@ -1,0 +1,149 @@
+"""Put one record into its run's comment, and into the ledger where there is one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+from gpu_accounting.core import matching
+from gpu_accounting.core.config import Config
+from gpu_accounting.core.errors import FormatError, GpuAccountingError, NewerFormatError
+from gpu_accounting.core.measure import measure_node
+from gpu_accounting.core.record import Record
+from gpu_accounting.core.runs import Run, chain
+from gpu_accounting.core.usage import NodeUsage
+from gpu_accounting.formats import comment as comments
+from gpu_accounting.formats import styles
+from gpu_accounting.store import jobtable
+from gpu_accounting.store.database import Database, StatementError
+from gpu_accounting.store.jobtable import JobTable
+from gpu_accounting.store.ledger import Ledger
+
+STEPS_SECONDS = 600  # a step that is still open this long after its job's end never will close
+NO_ROW_DAYS = 7
+_BLIND_SECONDS = 10
+_TRIES = 3
+
+
+class NotYetError(GpuAccountingError):
+    """The record must wait."""
+
+
+class NoRowError(NotYetError):
+    """Slurm has no row for the record's run."""
+
+
+class UndeliverableError(GpuAccountingError):
+    """No amount of waiting would help the record."""
+
+
+class Delivery:
+    def __init__(self, database: Database, config: Config, *, patient: bool = False) -> None:
+        """A patient delivery follows an Epilog at once, when slurmdbd is most likely still at the row."""
+        self._database = database
+        self._config = config
+        self._patient = patient
+        self._tables: dict[str, JobTable] = {}
+        self._clock_offset = database.clock_offset()
+
+    @cached_property
+    def ledger(self) -> Ledger | None:
+        return Ledger.open(self._database)
+
+    def table(self, cluster: str) -> JobTable:
+        if cluster not in self._tables:
+            known = [cluster] if cluster else jobtable.clusters(self._database)
+            if len(known) != 1:
+                raise NotYetError(f"the record names no cluster; set [CLUSTER] name in {self._config.path}")
+            self._tables[cluster] = JobTable(self._database, known[0])
+        return self._tables[cluster]
+
+    def deliver(self, record: Record) -> bool:
+        """Return once the record is stored, with whether anything had to be written."""
+        table = self.table(record.cluster or self._config.cluster or "")
+        run = self._find_run(table, record)
+        node = measure_node(record, run, self._clock_offset)
+        newer_ledger = None
+        try:
+            ledger = self.ledger
+        except NewerFormatError as error:
+            ledger, newer_ledger = None, error
+        if self._config.format == "none" and not ledger:
+            raise NotYetError(
+                str(newer_ledger or "format = none needs the ledger; run gpu-accounting init-db")
+            )
+        for_ledger = ledger is not None and not ledger.has(run, node)
+        written = False
+        if for_ledger or self._is_lacking(run, node):
+            self.wait_for_slurmdbd(table, run)
+            with self.turn(run):
+                if ledger and for_ledger:
+                    ledger.add(run, node)
+                written = self._merge(table, run, node, must=not ledger) or for_ledger
+        if newer_ledger:
+            raise NotYetError(str(newer_ledger))
+        return written
+
+    def turn(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        # Lock names are server-wide, and MySQL allows 64 characters.
+        cluster = hashlib.sha256(run.last.cluster.encode()).hexdigest()[:16]
+        return self._database.turn(f"gpu_accounting.{cluster}.{run.last.key}")
+
+    def wait_for_slurmdbd(self, table: JobTable, run: Run) -> None:
+        """A late step completion writes the job's row too, and a clash with it has cost slurmdbd rows."""
+        ended_seconds = time.time() - self._clock_offset - run.end
+        if ended_seconds >= STEPS_SECONDS:
+            return
+        open_steps = table.has_open_steps(run)
+        if open_steps:
+            raise NotYetError("slurmdbd has not yet stored the end of the job's steps")
+        blind = open_steps is None and self._patient and ended_seconds < _BLIND_SECONDS
+        if blind and self._database.has_snapshot_isolation():
+            raise NotYetError("slurmdbd may not yet have stored the end of the job's steps")
+
+    def rewrite(self, table: JobTable, run: Run, change: Callable[[str], str]) -> bool:
+        """Compare and set the comment, while holding the run's turn. False if there was nothing to change."""
+        for _ in range(_TRIES):
+            old = table.comment(run)
+            new = change(old.text)
+            if new == old.text:
+                return False
+            if table.replace_comment(run, old, new):
+                return True
+        raise StatementError("another writer keeps changing the job's row")
+
+    def _find_run(self, table: JobTable, record: Record) -> Run:
+        runs = chain(table.rows_of([record.job_id]))
+        fitting = matching.candidates(record, runs, self._clock_offset)
+        if not fitting:
+            raise NoRowError(f"Slurm has no row for this run of job {record.job_id} on {record.node}")
+        if not all(run.end for run in fitting):
+            raise NotYetError("the job's row has no end time yet")
+        if len(fitting) > 1:
+            raise UndeliverableError(f"it fits {len(fitting)} runs of job {record.job_id} equally well")
+        [run] = fitting
+        if record.user:  # on 22.05 a short job's row names root for its first seconds
+            return Run(tuple(dataclasses.replace(row, user=record.user) for row in run.rows))
+        return run
+
+    def _is_lacking(self, run: Run, node: NodeUsage) -> bool:
+        """A look without the lock, which spares most rechecks from taking it."""
+        if self._config.format == "iu" or not run.last.comment:
+            return self._config.format != "none"
+        try:
+            usage = comments.read(run.last.comment)
+        except FormatError:
+            return True
+        return self._config.format != "none" and (usage is None or usage.merge(run, node) is not usage)
+
+    def _merge(self, table: JobTable, run: Run, node: NodeUsage, *, must: bool) -> bool:
+        try:
+            return self.rewrite(table, run, lambda text: styles.merge(text, run, [node], self._config.format))
+        except FormatError as error:
+            if must:
+                raise UndeliverableError(f"the job's comment is left as it is: {error}") from error
+            return False  # the ledger has the record

@@ -1,0 +1,174 @@
+"""The ledger's tables and view, and the steps that bring a database to their current version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from gpu_accounting.core.errors import NewerFormatError
+from gpu_accounting.store.database import Database
+
+_METADATA = sa.MetaData()
+_NAME = sa.String(128)
+_ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+_LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql", "mariadb")
+
+
+def _table(name: str, *parts: Any) -> sa.Table:
+    # slurmdbd complains of any column in its database whose collation does not end in _ci.
+    options = {"engine": "InnoDB", "charset": "utf8mb4", "collate": "utf8mb4_general_ci"}
+    dialects: dict[str, Any] = {
+        f"{dialect}_{key}": value for dialect in ("mysql", "mariadb") for key, value in options.items()
+    }
+    return sa.Table(name, _METADATA, *parts, **dialects)
+
+
+def _figures() -> list[sa.Column[Any]]:
+    """NULL is unknown. Counts and times are in thousandths, so that sums are exact."""
+    return [
+        sa.Column("milligpus", sa.BigInteger),
+        sa.Column("gpu_ms", sa.BigInteger),
+        sa.Column("measured_ms", sa.BigInteger, nullable=False),
+        sa.Column("busy_ms", sa.BigInteger),
+        sa.Column("peak_memory_mib", sa.BigInteger),
+        sa.Column("peak_memory_upper_mib", sa.BigInteger),
+        sa.Column("energy_joules", sa.BigInteger),
+        sa.Column("notes", sa.String(255), nullable=False),
+    ]
+
+
+def _gpu_key() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("node", _NAME, primary_key=True),
+        sa.Column("place", sa.Integer, primary_key=True, autoincrement=False),
+    ]
+
+
+versions = _table(
+    "gpu_ledger_version", sa.Column("version", sa.Integer, primary_key=True, autoincrement=False)
+)
+
+runs = _table(
+    "gpu_run",
+    sa.Column("run_id", _ID, primary_key=True),
+    sa.Column("cluster", _NAME, nullable=False),
+    sa.Column("id_job", sa.BigInteger, nullable=False),
+    sa.Column("time_submit", sa.BigInteger, nullable=False),
+    sa.Column("id_parent", sa.BigInteger),  # the array or heterogeneous job
+    sa.Column("job", _NAME, nullable=False),
+    *(
+        sa.Column(name, sa.String(255), nullable=False)
+        for name in ("job_name", "user", "account", "partition", "qos")
+    ),
+    sa.Column("state", sa.String(32), nullable=False),
+    sa.Column("time_start", sa.BigInteger, nullable=False),
+    sa.Column("time_end", sa.BigInteger, nullable=False),
+    *_figures(),
+    sa.Column("slurm_rows", _LONG_TEXT, nullable=False),  # JSON, which outlives Slurm's purge
+    sa.Column("summary", _LONG_TEXT, nullable=False),  # the comment's object, with totals only
+    sa.UniqueConstraint("cluster", "id_job", "time_submit", name="gpu_run_identity"),
+    sa.Index("gpu_run_parent", "cluster", "id_parent"),
+    sa.Index("gpu_run_end", "time_end"),
+    sa.Index("gpu_run_user", "user", "time_end"),
+    sa.Index("gpu_run_account", "account", "time_end"),
+    sa.Index("gpu_run_partition", "partition", "time_end"),
+)
+
+devices = _table(
+    "gpu_device",
+    *_gpu_key(),
+    sa.Column("epilog_ms", sa.BigInteger, nullable=False),
+    sa.Column("gpu_index", sa.Integer),
+    sa.Column("minor", sa.Integer),
+    sa.Column("uuid", _NAME),
+    sa.Column("serial", _NAME),
+    sa.Column("name", _NAME),
+    sa.Column("memory_total_mib", sa.BigInteger),
+    sa.Column("power_limit_watts", sa.Integer),
+    *_figures(),
+    sa.Column("process_count", sa.Integer),
+    sa.Column("first_start", sa.BigInteger),
+    sa.Column("last_end", sa.BigInteger),
+    sa.Index("gpu_device_node", "node", "epilog_ms"),
+)
+
+processes = _table(
+    "gpu_process",
+    *_gpu_key(),
+    sa.Column("ordinal", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("pid", sa.BigInteger, nullable=False),
+    sa.Column("start_us", sa.BigInteger, nullable=False),
+    sa.Column("milliseconds", sa.BigInteger, nullable=False),
+    sa.Column("utilization", sa.SmallInteger),
+    sa.Column("memory_utilization", sa.SmallInteger),
+    sa.Column("peak_memory_mib", sa.BigInteger),
+)
+
+_VIEW = """gpu_job_usage AS
+SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos, state,
+    time_submit, time_start, time_end,
+    milligpus / 1000.0 AS gpu_count,
+    gpu_ms / 1000.0 AS gpu_seconds,
+    measured_ms / 1000.0 AS measured_gpu_seconds,
+    busy_ms / 1000.0 AS busy_seconds,
+    100.0 * busy_ms / NULLIF(measured_ms, 0) AS utilization,
+    peak_memory_mib, peak_memory_upper_mib, energy_joules, notes
+FROM gpu_run"""
+
+
+def _create(dialect: sa.Dialect) -> list[str]:
+    statements = []
+    for table in (versions, runs, devices, processes):
+        text = str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)).strip()
+        indexes = sorted(table.indexes, key=lambda index: str(index.name))
+        if dialect.name == "sqlite":
+            made = (
+                sa.schema.CreateIndex(index, if_not_exists=True).compile(dialect=dialect) for index in indexes
+            )
+            statements += [text, *map(str, made)]
+        else:  # MySQL has no CREATE INDEX IF NOT EXISTS, so the indexes go inside the table
+            keys = "".join(
+                f", \n\tKEY {index.name} ({', '.join(f'`{column.name}`' for column in index.columns)})"
+                for index in indexes
+            )
+            statements.append(text.replace("\n)", keys + "\n) "))
+    view = (
+        "CREATE VIEW IF NOT EXISTS "
+        if dialect.name == "sqlite"
+        else "CREATE OR REPLACE SQL SECURITY INVOKER VIEW "
+    )
+    return [statement.replace(" \n", "\n").replace("\t", "    ") for statement in [*statements, view + _VIEW]]
+
+
+# Step n takes the ledger from version n - 1 to n. DDL cannot be rolled back, so each must be safe to repeat.
+STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create]
+
+
+def statements(dialect: sa.Dialect | None = None, since: int = 0) -> list[str]:
+    dialect = dialect or mysql.dialect()
+    return [
+        statement
+        for number, step in enumerate(STEPS[since:], since + 1)
+        for statement in [*step(dialect), f"REPLACE INTO {versions.name} (version) VALUES ({number})"]
+    ]
+
+
+def version(database: Database) -> int:
+    """0 if there is no ledger, or none that this login may use."""
+    rows = database.optional(sa.select(sa.func.max(versions.c.version)))
+    found = int(rows[0][0] or 0) if rows else 0
+    if found > len(STEPS):
+        raise NewerFormatError(f"the ledger is version {found}; upgrade gpu-accounting to use it")
+    return found
+
+
+def migrate(database: Database) -> tuple[int, int]:
+    """Make or upgrade the ledger, and return its version before and after."""
+    before = version(database)
+    for statement in statements(database.connection.dialect, before):
+        database.execute(statement)
+    return before, len(STEPS)
