@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from harness.standin import Gpu, MigSlice, StandIn, build, loads
+from harness.standin import Gpu, MigSlice, StandIn, loads
 
 MIB = 2**20
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, DRIVER_NOT_LOADED, GPU_LOST, UNKNOWN = 3, 4, 6, 9, 15, 999
@@ -28,11 +28,6 @@ def code(function, *arguments):
         return error.value
     return 0
 """
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("standin"))
 
 
 class Machine(StandIn):

@@ -70,7 +70,7 @@ def _keep(record: Record, config: Config, problems: list[str]) -> None:
     try:
         spool.add(record)
     except OSError as error:
-        problems.append(f"cannot spool the record: {error}; trying {overflow.directory} until reboot")
+        problems.append(f"cannot spool the record: {error}; trying {overflow.directory}")
         spool = overflow
         spool.add(record)
     # A flush that holds the claim looks at the spool once more after it lets go.

@@ -101,8 +101,14 @@ class Delivery:
         open_steps = table.has_open_steps(run)
         if open_steps:
             raise NotYetError("slurmdbd has not yet stored the end of the job's steps")
-        blind = open_steps is None and self._patient and ended_seconds < _BLIND_SECONDS
-        if blind and self._database.has_snapshot_isolation():
+        # A step that outlasts a resize stays on the earlier row, where it is never closed.
+        blind = open_steps is None or len(run.rows) > 1
+        if (
+            blind
+            and self._patient
+            and ended_seconds < _BLIND_SECONDS
+            and self._database.has_snapshot_isolation()
+        ):
             raise NotYetError("slurmdbd may not yet have stored the end of the job's steps")
 
     def rewrite(self, table: JobTable, run: Run, change: Callable[[str], str]) -> bool:

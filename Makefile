@@ -1,0 +1,59 @@
+PYTHON ?= python3
+SLURM ?= 24.11
+VENV := .venv
+OLD_VENV := .venv-3.9
+HARNESS := PYTHONPATH=slurm $(PYTHON) -m harness
+RUN := PYTHONPATH=.:slurm $(VENV)/bin/python
+
+.PHONY: demo test lint test-3.9 test-gpu tools soak wheel cluster-up cluster-shell cluster-down clean
+
+demo: $(VENV)/installed
+	@$(VENV)/bin/gpu-accounting demo
+
+test: lint tools
+	$(VENV)/bin/pytest --numprocesses=3 --dist=loadgroup
+	@$(MAKE) --no-print-directory test-3.9
+
+lint: $(VENV)/developing
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+test-3.9: $(VENV)/developing
+	@tests/on-oldest-python $(OLD_VENV)
+
+test-gpu: $(VENV)/developing
+	$(VENV)/bin/pytest -m gpu
+
+tools:
+	@tests/install-tools
+
+soak: $(VENV)/developing tools
+	SOAK_JOBS=2000 $(VENV)/bin/pytest -s tests/test_soak.py
+
+wheel: $(VENV)/developing
+	rm -rf dist
+	$(VENV)/bin/python -m build --wheel --outdir dist .
+
+cluster-up: wheel
+	@tests/install-tools harness
+	@$(HARNESS) up --slurm $(SLURM) --wheel dist/*.whl
+
+cluster-shell:
+	@$(HARNESS) shell
+
+cluster-down:
+	@$(HARNESS) down
+
+clean:
+	rm -rf $(VENV) $(OLD_VENV) build dist
+
+$(VENV)/installed: pyproject.toml slurm/record_gpu_usage
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/developing: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --editable '.[test,dev]'
+	@touch $@

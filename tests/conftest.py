@@ -1,0 +1,117 @@
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import cluster, standin
+from hypothesis import HealthCheck, settings
+
+from .support import server as servers
+from .support.host import Host
+from .support.slurmdb import SlurmDb
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "servers_by_kind" in item.fixturenames:
+            item.add_marker(pytest.mark.database)
+        if "wheel" in item.fixturenames:
+            item.add_marker(pytest.mark.wheel)
+        if "can_run_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"under CI=true a skip is a failure: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The directory of the stand-in NVML library and gpu-load."""
+    try:
+        return standin.build(tmp_path_factory.mktemp("standin"))
+    except FileNotFoundError:
+        pytest.skip("the stand-in NVML library needs a C compiler")
+
+
+@pytest.fixture
+def host(tmp_path):
+    with contextlib.closing(Host(tmp_path / "host")) as made:
+        yield made
+
+
+@pytest.fixture
+def node(host, built):
+    """A host that can be fitted with stand-in GPUs."""
+    host.built = built
+    return host
+
+
+@pytest.fixture(scope="session")
+def servers_by_kind():
+    """A function from "mariadb" or "mysql" to a server that all tests share."""
+    running = {}
+    # Not under tmp_path, which can be too long for a socket's name.
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
+
+        def get(kind):
+            if not servers.find(kind):
+                pytest.skip(f"no {kind} server is installed; make test says how to get one")
+            if kind not in running:
+                quick = ["--innodb-flush-log-at-trx-commit=0", "--innodb-file-per-table=0"]
+                running[kind] = stack.enter_context(servers.Server(Path(directory, kind), kind, quick))
+            return running[kind]
+
+        yield get
+
+
+@pytest.fixture
+def make_db(servers_by_kind):
+    with contextlib.ExitStack() as stack:
+
+        def make(release="24.11", cluster="lab", kind="mariadb"):
+            return stack.enter_context(contextlib.closing(SlurmDb(servers_by_kind(kind), release, cluster)))
+
+        yield make
+
+
+@pytest.fixture
+def db(make_db, host):
+    """Slurm 24.11's tables in MariaDB, with `host` set up to deliver to them."""
+    made = make_db()
+    host.configure(made.settings())
+    return made
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("wheel")
+    command = [sys.executable, "-m", "build", "--outdir", directory, servers.PROJECT]  # by way of the sdist
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return next(directory.glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
+def can_run_cluster():
+    if reason := cluster.missing():
+        pytest.skip(f"the harness cannot run here: {reason}")
