@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError
@@ -13,15 +13,23 @@ from gpu_accounting.store import jobtable
 from gpu_accounting.store.database import connect
 from gpu_accounting.store.jobtable import JobTable
 from gpu_accounting.store.ledger import Ledger
+from gpu_accounting.store.schema import LedgerVersionError
 
 _REPLY_SECONDS = 300
 
 
-def named(ids: Sequence[JobId], clusters: Sequence[str], config: Config) -> list[Summary]:
+def named(
+    ids: Sequence[JobId], clusters: Sequence[str], config: Config, warn: Callable[[str], None] | None = None
+) -> list[Summary]:
     numbers = [job_id.number for job_id in ids]
     summaries = []
     with connect(config, _REPLY_SECONDS) as database:
-        ledger = Ledger.open(database)
+        try:
+            ledger = Ledger.open(database)
+        except LedgerVersionError as error:
+            ledger = None
+            if warn:
+                warn(f"only the comments are read: {error}")
         present = jobtable.clusters(database)
         known = sorted({*present, *(ledger.clusters() if ledger else ())})
         wanted = [name.lower() for name in clusters or ([config.cluster] if config.cluster else ["all"])]

@@ -42,12 +42,22 @@ _REMEDIES = {
 class StatementError(SourceError):
     """One statement was refused. The connection is still good."""
 
+    @property
+    def code(self) -> int:
+        """The server's number for the error, or 0."""
+        return _code(self.__cause__)
+
 
 class Database:
     def __init__(self, connection: sa.Connection, config: Config) -> None:
         self.connection = connection
         self.is_mysql = connection.dialect.name in ("mysql", "mariadb")
         self._config = config
+
+    @property
+    def login(self) -> str:
+        """Words for the login, for messages."""
+        return f"the one in {self._config.path}"
 
     def execute(
         self, statement: sa.Executable | str, values: Sequence[dict[str, Any]] | None = None
@@ -66,7 +76,7 @@ class Database:
         try:
             return self.execute(statement).all()
         except StatementError as error:
-            if _code(error.__cause__) in _HIDDEN_TABLE or "no such table" in str(error):
+            if error.code in _HIDDEN_TABLE or "no such table" in str(error):
                 return None
             raise
 

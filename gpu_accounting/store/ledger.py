@@ -6,114 +6,172 @@ import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.core.runs import Row, Run
 from gpu_accounting.core.usage import Detail, GpuUsage, NodeUsage, Totals, Usage, add
-from gpu_accounting.formats import ours
 from gpu_accounting.store import schema
 from gpu_accounting.store.database import Database
 from gpu_accounting.store.jobtable import batches
-from gpu_accounting.store.schema import devices, processes, runs
+from gpu_accounting.store.schema import FINAL, MISSING, devices, nodes, processes, runs, sources
 
 _ROW_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "comment"]
 _INSERT_ROWS = 2000
+_LARGEST = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
+# These describe the run as a whole, and are worked out afresh at each write.
+_DERIVED_NOTES = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES, notes.NO_RECORD}
+_ENTRIES = sa.select(runs, sources.c.slurm_rows).join_from(runs, sources, sources.c.run_id == runs.c.run_id)
+
+
+class Entry(NamedTuple):
+    """A run in the ledger."""
+
+    run_id: int
+    run: Run  # as Slurm had it when it was last written
+    usage: Usage  # without its nodes
 
 
 class Ledger:
-    """Writers hold the run's turn (see `Database.turn`), so two never change one run at once."""
+    """Writers hold the run's turn (see `Database.turn`), so two never change one run at once.
+
+    They use no FOR UPDATE, and delete only what they have seen: on a row that is not there, either
+    locks a gap, and the writers of two different runs deadlock.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     @classmethod
     def open(cls, database: Database) -> Ledger | None:
-        return cls(database) if schema.version(database) else None
+        return cls(database) if schema.is_there(database) else None
 
     def has(self, run: Run, node: NodeUsage) -> bool:
         """Whether the node is there already, by this record or an earlier one."""
-        query = sa.select(devices.c.epilog_ms).join_from(runs, devices, devices.c.run_id == runs.c.run_id)
-        epilog_ms = self._database.execute(
-            query.where(_is(run), devices.c.node == node.node).limit(1)
-        ).scalar()
-        return epilog_ms is not None and epilog_ms <= node.epilog_ms
+        query = sa.select(nodes.c.kind, nodes.c.epilog_ms, nodes.c.detail)
+        query = query.join_from(runs, nodes, nodes.c.run_id == runs.c.run_id)
+        return _stands(self._database.execute(query.where(_is(run), nodes.c.node == node.node)).first(), node)
 
-    def add(self, run: Run, node: NodeUsage) -> None:
+    def add(self, run: Run, node: NodeUsage) -> bool:
+        """Count a node once, by its earliest record. False if that changed nothing."""
         with self._database.transaction():
-            # No FOR UPDATE: on a run that is not there yet it locks a gap, and two new runs deadlock.
-            found = self._database.execute(sa.select(runs.c.run_id, runs.c.summary).where(_is(run))).first()
-            before = ours.decode(json.loads(found.summary)) if found else Usage(detail=Detail.TOTALS)
-            usage = before.merge(run, node)._replace(saw_allocation=run.last.gres is not None)
-            if found and usage.counted == before.counted:
-                nodes = self._nodes([found.run_id])[found.run_id]
-                full = _with_nodes(run, before, nodes)
-                usage = full.merge(run, node)
-                if usage is full:
-                    return
-                for table in (devices, processes):
-                    self._database.execute(
-                        table.delete().where(table.c.run_id == found.run_id, table.c.node == node.node)
-                    )
-            self._put_nodes(self._put_run(found.run_id if found else None, run, usage), [node])
+            return self._add(run, node)
 
     def enter(self, run: Run, usage: Usage) -> bool:
-        """Enter a run with what is known of it. False if the ledger knew as much, or has nodes of it."""
+        """Enter a run, with whatever a comment knows of it. False if the ledger knew as much."""
         with self._database.transaction():
-            found = self._database.execute(sa.select(runs.c.run_id, runs.c.summary).where(_is(run))).first()
-            if found and (not usage.counted or ours.decode(json.loads(found.summary)).counted):
-                return False
-            self._put_nodes(self._put_run(found.run_id if found else None, run, usage), usage.nodes)
+            entry = self._entry(run)
+            if entry:  # a record named the user, of whom Slurm's tables may have only the number
+                run = Run(tuple(dataclasses.replace(row, user=entry.run.last.user) for row in run.rows))
+            if usage.nodes:
+                changes = [self._add(run, node) for node in usage.nodes]
+                return any(changes)
+            if entry:
+                if not usage.counted & ~entry.usage.counted:
+                    return False
+                # Totals cannot be taken apart, but the nodes that they lack can be added to them.
+                for node in self._nodes([entry.run_id], Detail.NODES)[entry.run_id]:
+                    usage = usage.merge(run, node)
+                if entry.usage.counted & ~usage.counted:
+                    return False
+            self._put_run(entry, run, usage)
         return True
 
-    def counted(self, cluster: str, job_ids: Iterable[int]) -> dict[tuple[int, float], int]:
-        """For each run with one of these raw ids, by id and submit time, the bitmap of its nodes here."""
-        query = sa.select(runs.c.id_job, runs.c.time_submit, runs.c.summary).where(runs.c.cluster == cluster)
-        return {
-            (row.id_job, row.time_submit): ours.decode(json.loads(row.summary)).counted
-            for batch in batches(job_ids)
-            for row in self._database.execute(query.where(runs.c.id_job.in_(batch)))
-        }
+    def mark_silent(self, run: Run) -> None:
+        """Make the nodes that are listed as missing those that still owe the run a record."""
+        with self._database.transaction():
+            entry = self._entry(run)
+            if not entry:
+                return
+            query = sa.select(nodes.c.node, nodes.c.kind).where(nodes.c.run_id == entry.run_id)
+            kinds = {row.node: row.kind for row in self._database.execute(query)}
+            silent = set(entry.usage.silent_nodes(run))
+            for name, kind in kinds.items():
+                if kind == MISSING and name not in silent:
+                    self._delete(nodes, entry.run_id, name)
+            unknown = _figures(Totals(notes=frozenset({notes.NO_RECORD})))
+            values = {"run_id": entry.run_id, "kind": MISSING, "detail": Detail.NODES, **unknown}
+            self._insert(nodes, [{**values, "node": name} for name in sorted(silent - set(kinds))])
+
+    def entries(self, cluster: str, numbers: Iterable[int], column: str = "id_job") -> list[Entry]:
+        """The runs with these raw ids."""
+        return [
+            _read_entry(row)
+            for batch in batches(numbers)
+            for row in self._database.execute(
+                _ENTRIES.where(runs.c.cluster == cluster, runs.c[column].in_(batch))
+            )
+        ]
+
+    def missing(self, entries: Iterable[Entry]) -> defaultdict[int, set[str]]:
+        """The nodes that are listed as missing, by run id."""
+        found = defaultdict(set)
+        query = sa.select(nodes.c.run_id, nodes.c.node).where(nodes.c.kind == MISSING)
+        for batch in batches(entry.run_id for entry in entries):
+            for row in self._database.execute(query.where(nodes.c.run_id.in_(batch))):
+                found[row.run_id].add(row.node)
+        return found
 
     def usage(self, run: Run) -> Usage | None:
-        found = self._database.execute(sa.select(runs.c.run_id, runs.c.summary).where(_is(run))).first()
-        if not found:
-            return None
-        return _with_nodes(
-            run, ours.decode(json.loads(found.summary)), self._nodes([found.run_id])[found.run_id]
-        )
+        entry = self._entry(run)
+        return _with_nodes(entry, self._nodes([entry.run_id])[entry.run_id]) if entry else None
 
     def named(self, cluster: str, numbers: Sequence[int]) -> list[tuple[Run, Usage]]:
         """The runs with these raw ids, and the members of arrays and heterogeneous jobs with them."""
-        found = {
-            row.run_id: row
-            for batch in batches(numbers)
-            for column in (runs.c.id_job, runs.c.id_parent)
-            for row in self._database.execute(
-                sa.select(runs.c.run_id, runs.c.slurm_rows, runs.c.summary).where(
-                    runs.c.cluster == cluster, column.in_(batch)
-                )
-            )
-        }
-        nodes = self._nodes(found)
-        results = []
-        for run_id, row in found.items():
-            run = Run(
-                tuple(
-                    Row(**{key: v[key] for key in _ROW_FIELDS if key in v})
-                    for v in json.loads(row.slurm_rows)
-                )
-            )
-            results.append((run, _with_nodes(run, ours.decode(json.loads(row.summary)), nodes[run_id])))
-        return results
+        with self._database.transaction():  # one snapshot, while nodes may still be arriving
+            found = {
+                entry.run_id: entry
+                for column in ("id_job", "id_parent")
+                for entry in self.entries(cluster, numbers, column)
+            }
+            listed = self._nodes(found)
+        return [(entry.run, _with_nodes(entry, listed[run_id])) for run_id, entry in found.items()]
 
     def clusters(self) -> list[str]:
         return list(self._database.execute(sa.select(runs.c.cluster).distinct()).scalars())
 
-    def _put_run(self, run_id: int | None, run: Run, usage: Usage) -> int:
+    def _entry(self, run: Run) -> Entry | None:
+        row = self._database.execute(_ENTRIES.where(_is(run))).first()
+        return _read_entry(row) if row else None
+
+    def _add(self, run: Run, node: NodeUsage) -> bool:
+        entry = self._entry(run)
+        before = entry.usage if entry else Usage()
+        if entry:
+            query = nodes.select().where(nodes.c.run_id == entry.run_id, nodes.c.node == node.node)
+            old = self._database.execute(query).first()
+            if _stands(old, node):
+                return False
+            for table in () if not old else (nodes,) if old.kind == MISSING else (nodes, devices, processes):
+                self._delete(table, entry.run_id, node.node)
+        usage = before.shed(Detail.TOTALS).merge(run, node)
+        usage = usage._replace(
+            detail=max(before.detail, _detail(node)), saw_allocation=run.last.gres is not None
+        )
+        if entry and usage.counted == before.counted:
+            self._put_node(entry.run_id, node)
+            self._put_run(entry, run, self._summed_again(entry))
+        else:
+            self._put_node(self._put_run(entry, run, usage), node)
+        return True
+
+    def _summed_again(self, entry: Entry) -> Usage:
+        """Totals that came from a comment stand until every node in them has its row."""
+        reported = sa.and_(nodes.c.run_id == entry.run_id, nodes.c.kind != MISSING)
+        count = self._database.execute(sa.select(sa.func.count()).where(reported)).scalar_one()
+        if count < bin(entry.usage.counted).count("1"):
+            return entry.usage
+        rows = self._database.execute(nodes.select().where(reported)).all()
+        return entry.usage._replace(
+            reported=add(map(_totals, rows)), detail=Detail(max(row.detail for row in rows))
+        )
+
+    def _put_run(self, entry: Entry | None, run: Run, usage: Usage) -> int:
         last = run.last
+        kinds = {kind for row in run.rows for kind, count in (row.gres or {}).items() if count}
         values = {
             "cluster": last.cluster,
             "id_job": last.job_id,
@@ -128,46 +186,72 @@ class Ledger:
             "state": last.state,
             "time_start": run.start,
             "time_end": run.end,
-            **_figures(usage._replace(detail=Detail.PROCESSES).totals(run)),
-            "slurm_rows": json.dumps([{key: getattr(row, key) for key in _ROW_FIELDS} for row in run.rows]),
-            "summary": json.dumps(ours.encode(usage.shed(Detail.TOTALS), run)),
+            "elapsed_ms": run.elapsed_ms,
+            "node_count": len(run.nodes),
+            "cpus": max(row.cpus for row in run.rows),
+            "gpu_types": ",".join(sorted(kind[4:] for kind in kinds if kind.startswith("gpu:"))),
+            **_figures(usage.totals(run)),
+            "reported_milligpus": usage.reported.milligpus,
+            "reported_gpu_ms": usage.reported.gpu_ms,
+            "reported_nodes": f"{usage.counted:x}",
+            "saw_allocation": usage.saw_allocation,
+            "detail": usage.detail,
         }
-        if run_id is None:
-            return int(self._database.execute(runs.insert(), [_fitted(runs, values)]).lastrowid)
-        self._database.execute(runs.update().where(runs.c.run_id == run_id), [_fitted(runs, values)])
-        return run_id
+        source = {"slurm_rows": _write_rows(run)}
+        if not entry:
+            run_id = int(self._database.execute(runs.insert(), [_fitted(runs, values)]).lastrowid)
+            self._insert(sources, [{"run_id": run_id, **source}])
+            return run_id
+        self._database.execute(runs.update().where(runs.c.run_id == entry.run_id), [_fitted(runs, values)])
+        if source["slurm_rows"] != _write_rows(entry.run):
+            self._database.execute(sources.update().where(sources.c.run_id == entry.run_id), [source])
+        return entry.run_id
 
-    def _put_nodes(self, run_id: int, nodes: Sequence[NodeUsage]) -> None:
-        rows: dict[sa.Table, list[dict[str, Any]]] = {devices: [], processes: []}
-        for node in nodes:
-            for place, gpu in enumerate(node.gpus):
-                key = {"run_id": run_id, "node": node.node, "place": place}
-                values = {**key, **gpu.identity._asdict(), **gpu._asdict(), **_figures(gpu.totals)}
-                rows[devices].append(
-                    _fitted(devices, {**values, "gpu_index": gpu.identity.index, "epilog_ms": node.epilog_ms})
-                )
-                rows[processes] += [
-                    {**key, "ordinal": ordinal, **process._asdict()}
-                    for ordinal, process in enumerate(gpu.processes or ())
-                ]
-        for table, values_list in rows.items():
-            for first in range(0, len(values_list), _INSERT_ROWS):
-                self._database.execute(table.insert(), values_list[first : first + _INSERT_ROWS])
+    def _put_node(self, run_id: int, node: NodeUsage) -> None:
+        key = {"run_id": run_id, "node": node.node}
+        facts = {"kind": FINAL, "epilog_ms": node.epilog_ms, "detail": _detail(node)}
+        self._insert(nodes, [{**key, **facts, **_figures(node.totals)}])
+        gpus: list[dict[str, Any]] = []
+        listed: list[dict[str, Any]] = []
+        for place, gpu in enumerate(node.gpus):
+            gpu_key = {**key, "place": place}
+            identity = {**gpu.identity._asdict(), "gpu_index": gpu.identity.index}
+            gpus.append({**gpu_key, **identity, **gpu._asdict(), **_figures(gpu.totals)})
+            listed += [
+                {**gpu_key, "ordinal": ordinal, **process._asdict()}
+                for ordinal, process in enumerate(gpu.processes or ())
+            ]
+        self._insert(devices, gpus)
+        self._insert(processes, listed)
 
-    def _nodes(self, run_ids: Iterable[int]) -> defaultdict[int, list[NodeUsage]]:
+    def _insert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
+        for first in range(0, len(rows), _INSERT_ROWS):
+            fitted = [_fitted(table, row) for row in rows[first : first + _INSERT_ROWS]]
+            self._database.execute(table.insert(), fitted)
+
+    def _delete(self, table: sa.Table, run_id: int, node: str) -> None:
+        self._database.execute(table.delete().where(table.c.run_id == run_id, table.c.node == node))
+
+    def _nodes(
+        self, run_ids: Iterable[int], detail: Detail = Detail.PROCESSES
+    ) -> defaultdict[int, list[NodeUsage]]:
         listed = defaultdict(list)
         gpus = defaultdict(list)
+        found = defaultdict(list)
         for batch in batches(run_ids):
-            for row in self._database.execute(_of_runs(processes, batch)):
+            for row in self._rows(processes, batch) if detail <= Detail.PROCESSES else ():
                 listed[row.run_id, row.node, row.place].append(Process._make(row[-len(Process._fields) :]))
-            for row in self._database.execute(_of_runs(devices, batch)):
-                gpus[row.run_id, row.node, row.epilog_ms].append(
-                    _gpu(row, listed[row.run_id, row.node, row.place])
-                )
-        nodes = defaultdict(list)
-        for (run_id, node, epilog_ms), found in gpus.items():
-            nodes[run_id].append(NodeUsage(node, epilog_ms, add(gpu.totals for gpu in found), tuple(found)))
-        return nodes
+            for row in self._rows(devices, batch) if detail <= Detail.GPUS else ():
+                gpus[row.run_id, row.node].append(_gpu(row, listed[row.run_id, row.node, row.place]))
+            for row in self._rows(nodes, batch):
+                if row.kind != MISSING:
+                    node = NodeUsage(row.node, row.epilog_ms, _totals(row), tuple(gpus[row.run_id, row.node]))
+                    found[row.run_id].append(node)
+        return found
+
+    def _rows(self, table: sa.Table, run_ids: list[int]) -> Iterable[sa.Row[Any]]:
+        query = table.select().where(table.c.run_id.in_(run_ids))
+        return self._database.execute(query.order_by(*table.primary_key))
 
 
 def _is(run: Run) -> sa.ColumnElement[bool]:
@@ -177,45 +261,71 @@ def _is(run: Run) -> sa.ColumnElement[bool]:
     )
 
 
-def _of_runs(table: sa.Table, run_ids: list[int]) -> sa.Executable:
-    return table.select().where(table.c.run_id.in_(run_ids)).order_by(*table.primary_key)
+def _detail(node: NodeUsage) -> Detail:
+    """A node that was copied from a comment has only what that had not shed."""
+    if not node.gpus:
+        return Detail.PROCESSES if node.totals == Totals() else Detail.NODES
+    shed = any(gpu.process_count and gpu.processes is None for gpu in node.gpus)
+    return Detail.GPUS if shed else Detail.PROCESSES
+
+
+def _stands(old: sa.Row[Any] | None, new: NodeUsage) -> bool:
+    """Of two final records the earlier stands, and of two copies of one record the fuller."""
+    if old is None or old.kind != FINAL:
+        return False
+    return (old.epilog_ms, old.detail) <= (new.epilog_ms, _detail(new))
 
 
 def _figures(totals: Totals) -> dict[str, Any]:
     return {**totals._asdict(), "notes": ",".join(sorted(totals.notes))}
 
 
+def _totals(row: sa.Row[Any]) -> Totals:
+    totals = Totals._make(getattr(row, key) for key in Totals._fields)
+    return totals._replace(notes=frozenset(row.notes.split(",")) - {""})
+
+
 def _fitted(table: sa.Table, values: dict[str, Any]) -> dict[str, Any]:
-    """The values that the table has columns for. Text too long for its column must not cost the record."""
+    """The values that the table has columns for. One that does not fit must not cost the record."""
     return {
-        column.name: value[: getattr(column.type, "length", None)] if isinstance(value, str) else value
+        column.name: _fit(column, values.get(column.name))
         for column in table.columns
-        if (value := values.get(column.name)) is not None or column.nullable
+        if column.name in values or column.nullable
     }
+
+
+def _fit(column: sa.ColumnElement[Any], value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()[: getattr(column.type, "length", None)]
+    if value is None:
+        return None
+    largest = _LARGEST[type(column.type)]  # type: ignore[index]
+    return int(value) if value <= largest else None if getattr(column, "nullable", False) else largest
+
+
+def _write_rows(run: Run) -> str:
+    rows = [{key: getattr(row, key) for key in _ROW_FIELDS} for row in run.rows]
+    return json.dumps(rows, separators=(",", ":"), sort_keys=True)
+
+
+def _read_entry(row: sa.Row[Any]) -> Entry:
+    rows = (Row(**{key: v[key] for key in _ROW_FIELDS if key in v}) for v in json.loads(row.slurm_rows))
+    totals = _totals(row)
+    reported = totals._replace(
+        milligpus=row.reported_milligpus, gpu_ms=row.reported_gpu_ms, notes=totals.notes - _DERIVED_NOTES
+    )
+    usage = Usage(reported, int(row.reported_nodes, 16), (), Detail(row.detail), bool(row.saw_allocation))
+    return Entry(row.run_id, Run(tuple(rows)), usage)
 
 
 def _gpu(row: sa.Row[Any], listed: list[Process]) -> GpuUsage:
     identity = Identity(row.gpu_index, *(getattr(row, key) for key in Identity._fields[1:]))
-    totals = Totals._make(getattr(row, key) for key in Totals._fields)
-    return GpuUsage(
-        identity,
-        totals._replace(notes=frozenset(row.notes.split(",")) - {""}),
-        row.process_count,
-        row.first_start,
-        row.last_end,
-        tuple(listed) if len(listed) == row.process_count else None,
-    )
+    whole = tuple(listed) if len(listed) == row.process_count else None
+    return GpuUsage(identity, _totals(row), row.process_count, row.first_start, row.last_end, whole)
 
 
-def _with_nodes(run: Run, summary: Usage, nodes: list[NodeUsage]) -> Usage:
-    """A run entered from a comment that had shed its detail has only that much here."""
-    if len(nodes) < bin(summary.counted).count("1"):
-        return summary
-    places = {name: place for place, name in enumerate(run.nodes)}
-    listed = all(
-        gpu.processes is not None or gpu.process_count is None for node in nodes for gpu in node.gpus
-    )
-    return summary._replace(
-        nodes=tuple(sorted(nodes, key=lambda node: places.get(node.node, len(places)))),
-        detail=Detail.PROCESSES if listed else Detail.GPUS,
-    )
+def _with_nodes(entry: Entry, found: list[NodeUsage]) -> Usage:
+    if entry.usage.detail is Detail.TOTALS:  # those that have rows are only some of them
+        return entry.usage
+    places = {name: place for place, name in enumerate(entry.run.nodes)}
+    return entry.usage._replace(nodes=tuple(sorted(found, key=lambda node: places.get(node.node, -1))))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, SourceError
 from gpu_accounting.core.runs import Run, chain
-from gpu_accounting.core.usage import Usage
+from gpu_accounting.core.usage import Detail, GpuUsage, Totals, Usage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import legacy, styles
 from gpu_accounting.store import jobtable
@@ -32,29 +34,20 @@ class Repairs:
 
 def repair(config: Config, days: float, clusters: Sequence[str]) -> Repairs:
     done = Repairs()
-    now = int(time.time())
     with connect(config, reply_seconds=300) as database:
+        now = time.time() - database.clock_offset()
+        since = max(0, round(now - days * 86400))
         delivery = Delivery(database, config)
         ledger = delivery.ledger
         if ledger is None:
             raise SourceError(
-                "this login sees no ledger; run gpu-accounting init-db, and give it the grant in sql/"
+                "this login sees no ledger; run gpu-accounting init-db, and then sql/grant-ledger.sql"
             )
         for cluster in clusters or jobtable.clusters(database):
             table = delivery.table(cluster)
-            for batch in jobtable.batches(table.ids_ended(max(0, round(now - days * 86400)))):
-                kept = ledger.counted(cluster, batch)
-                for run in chain(table.rows_of(batch)):
-                    if not run.start or run.end < max(1, now - days * 86400):
-                        continue
-                    try:
-                        _Mender(delivery, table, ledger, run, done).mend(
-                            kept.get(run.key), config.format, now
-                        )
-                    except NotYetError:
-                        pass  # the next repair will find it settled
-                    except (FormatError, StatementError) as error:
-                        done.problems.append(f"job {run.last.label} on {cluster} is left as it is: {error}")
+            mender = _Mender(delivery, table, ledger, config.format, now, done)
+            for batch in jobtable.batches(table.ids_ended(since)):
+                mender.mend([run for run in chain(table.rows_of(batch)) if run.start and run.end > since])
     return done
 
 
@@ -63,44 +56,84 @@ class _Mender:
     delivery: Delivery
     table: JobTable
     ledger: Ledger
-    run: Run
+    style: str
+    now: float
     done: Repairs
 
-    def mend(self, kept: int | None, style: str, now: int) -> None:
-        """`kept` is the bitmap of the run's nodes in the ledger, or None if the run is not there."""
-        run = self.run
-        commented = comments.read(run.last.comment) or Usage()
-        if commented.counted & ~(kept or 0):
-            self._copy(commented)
-        if (kept or 0) & ~commented.counted and style != "none":
-            self._rebuild(style)
-        silent = kept is None and not commented.counted and now - run.end > UNREPORTED_SECONDS
-        # A job that another tool recorded did report.
-        if silent and (run.gpu_count or run.shared_units) and not legacy.supplemented(Usage(), run).nodes:
+    def mend(self, runs: Sequence[Run]) -> None:
+        entries = self.ledger.entries(self.table.cluster, (run.last.job_id for run in runs))
+        missing = self.ledger.missing(entries)
+        kept = {entry.run.key: (entry.usage, missing[entry.run_id]) for entry in entries}
+        # A purge can take a resized run's first row before its last, which is then no run of its own.
+        parts = {(row.job_id, row.submit) for entry in entries for row in entry.run.rows[1:]}
+        for run in runs:
+            try:
+                if run.key not in parts:
+                    self._mend(run, *kept.get(run.key, (None, set())))
+            except NotYetError:
+                pass  # the next repair will find it settled
+            except (FormatError, StatementError) as error:
+                self.done.problems.append(
+                    f"job {run.last.label} on {self.table.cluster} is left as it is: {error}"
+                )
+
+    def _mend(self, run: Run, kept: Usage | None, missing: set[str]) -> None:
+        """`kept` is what the ledger has of the run, and `missing` the nodes that it lists as such."""
+        commented = _commented(run)
+        in_ledger = kept.counted if kept else 0
+        if commented.counted & ~in_ledger:  # delivered before there was a ledger, or without its grant
             with self.delivery.turn(run):
-                self.done.unreported += self.ledger.enter(run, Usage())
+                self.done.copied += self.ledger.enter(run, commented)
+            kept = commented._replace(counted=commented.counted | in_ledger)
+        if self.now - run.end > UNREPORTED_SECONDS:
+            self._enter_silence(run, kept, missing)
+        if in_ledger & ~commented.counted and self.style != "none":
+            self.delivery.wait_for_slurmdbd(self.table, run)
+            with self.delivery.turn(run):
+                whole = self.ledger.usage(run) or Usage()
+                self.done.rebuilt += self.delivery.rewrite(
+                    self.table, run, lambda text: _rebuilt(text, run, whole, self.style)
+                )
 
-    def _copy(self, commented: Usage) -> None:
-        """Records that were delivered before there was a ledger, or by a login that cannot write to it."""
-        with self.delivery.turn(self.run):
-            if self.ledger.enter(self.run, commented):
-                self.done.copied += 1
-                return
-            lacking = [node for node in commented.nodes if node.gpus and not self.ledger.has(self.run, node)]
-            for node in lacking:
-                self.ledger.add(self.run, node)
-            self.done.copied += bool(lacking)
-
-    def _rebuild(self, style: str) -> None:
-        run = self.run
-        self.delivery.wait_for_slurmdbd(self.table, run)
+    def _enter_silence(self, run: Run, kept: Usage | None, missing: set[str]) -> None:
+        if kept is None and not (run.gpu_count or run.shared_units):
+            return
+        usage = kept or Usage()
+        if kept and set(usage.silent_nodes(run)) == missing:
+            return
+        # A node that another tool recorded did report. Under format = iu, the arrays are our own.
+        ours = self.style == "iu" and usage.counted
+        if not ours and len(legacy.supplemented(usage, run).nodes) > len(usage.nodes):
+            return
         with self.delivery.turn(run):
-            kept = self.ledger.usage(run) or Usage()
+            if kept is None:
+                self.done.unreported += self.ledger.enter(run, usage)
+            self.ledger.mark_silent(run)
 
-            def rebuilt(text: str) -> str:
-                if kept.nodes:
-                    return styles.merge(text, run, kept.nodes, style)
-                present = comments.read(text) or Usage()
-                return text if present.counted & ~kept.counted else comments.write(text, run, kept, style)
 
-            self.done.rebuilt += self.delivery.rewrite(self.table, run, rebuilt)
+def _commented(run: Run) -> Usage:
+    usage = comments.read(run.last.comment) or Usage()
+    if usage.counted >> len(run.nodes) or not {node.node for node in usage.nodes} <= set(run.nodes):
+        raise FormatError("its comment counts nodes that the run did not have")
+    if not usage.counted or not run.shared_units or usage.saw_allocation:
+        return usage
+    # Delivery could not see that this was a shard job, so it may have taken other jobs' processes.
+    unknown = Totals(notes=frozenset({notes.SHARED}))
+    nodes = tuple(
+        node._replace(totals=unknown, gpus=tuple(GpuUsage(gpu.identity, unknown) for gpu in node.gpus))
+        for node in usage.nodes
+    )
+    return usage._replace(reported=unknown, nodes=nodes)
+
+
+def _rebuilt(text: str, run: Run, kept: Usage, style: str) -> str:
+    present = comments.read(text)
+    if style == "iu" and present is None:
+        # As in delivery, a node that an array cannot hold is in the ledger alone.
+        for node in kept.nodes if kept.detail is Detail.PROCESSES else ():
+            with contextlib.suppress(FormatError):
+                text = styles.merge(text, run, [node], style)
+        return text
+    if present and present.counted & ~kept.counted:
+        return styles.merge(text, run, kept.nodes, style)
+    return comments.write(text, run, kept, style)

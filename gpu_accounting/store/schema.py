@@ -8,22 +8,30 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from gpu_accounting.core.errors import NewerFormatError
-from gpu_accounting.store.database import Database
+from gpu_accounting.core.errors import NewerFormatError, SourceError
+from gpu_accounting.store.database import Database, StatementError
 
 _METADATA = sa.MetaData()
 _NAME = sa.String(128)
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql", "mariadb")
 
+# slurmdbd complains of any column in its database whose collation does not end in _ci.
+_OPTIONS = "ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_general_ci"
+_DONE_ALREADY = (1060, 1061, 1091)  # the column or index is there, or is gone
+_DENIED = (1044, 1142, 1143, 1227)
+
+# What a row of gpu_node stands for. A final record replaces a row of any other kind.
+FINAL = "final"
+MISSING = "missing"
+
+
+class LedgerVersionError(NewerFormatError):
+    """The ledger is not at this release's version, and must be left as it is."""
+
 
 def _table(name: str, *parts: Any) -> sa.Table:
-    # slurmdbd complains of any column in its database whose collation does not end in _ci.
-    options = {"engine": "InnoDB", "charset": "utf8mb4", "collate": "utf8mb4_general_ci"}
-    dialects: dict[str, Any] = {
-        f"{dialect}_{key}": value for dialect in ("mysql", "mariadb") for key, value in options.items()
-    }
-    return sa.Table(name, _METADATA, *parts, **dialects)
+    return sa.Table(name, _METADATA, *parts)
 
 
 def _figures() -> list[sa.Column[Any]]:
@@ -36,16 +44,19 @@ def _figures() -> list[sa.Column[Any]]:
         sa.Column("peak_memory_mib", sa.BigInteger),
         sa.Column("peak_memory_upper_mib", sa.BigInteger),
         sa.Column("energy_joules", sa.BigInteger),
-        sa.Column("notes", sa.String(255), nullable=False),
+        sa.Column("notes", sa.String(1024), nullable=False),
+    ]
+
+
+def _node_key() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("node", _NAME, primary_key=True),
     ]
 
 
 def _gpu_key() -> list[sa.Column[Any]]:
-    return [
-        sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
-        sa.Column("node", _NAME, primary_key=True),
-        sa.Column("place", sa.Integer, primary_key=True, autoincrement=False),
-    ]
+    return [*_node_key(), sa.Column("place", sa.Integer, primary_key=True, autoincrement=False)]
 
 
 versions = _table(
@@ -67,9 +78,17 @@ runs = _table(
     sa.Column("state", sa.String(32), nullable=False),
     sa.Column("time_start", sa.BigInteger, nullable=False),
     sa.Column("time_end", sa.BigInteger, nullable=False),
+    sa.Column("elapsed_ms", sa.BigInteger, nullable=False),  # less suspension
+    sa.Column("node_count", sa.Integer, nullable=False),
+    sa.Column("cpus", sa.Integer, nullable=False),
+    sa.Column("gpu_types", sa.String(255), nullable=False),  # by Slurm, so known even with no record
     *_figures(),
-    sa.Column("slurm_rows", _LONG_TEXT, nullable=False),  # JSON, which outlives Slurm's purge
-    sa.Column("summary", _LONG_TEXT, nullable=False),  # the comment's object, with totals only
+    # What the next node's record is merged into.
+    sa.Column("reported_milligpus", sa.BigInteger),
+    sa.Column("reported_gpu_ms", sa.BigInteger),
+    sa.Column("reported_nodes", _LONG_TEXT, nullable=False),  # the comment's bitmap, in hexadecimal
+    sa.Column("saw_allocation", sa.SmallInteger, nullable=False),
+    sa.Column("detail", sa.SmallInteger, nullable=False),
     sa.UniqueConstraint("cluster", "id_job", "time_submit", name="gpu_run_identity"),
     sa.Index("gpu_run_parent", "cluster", "id_parent"),
     sa.Index("gpu_run_end", "time_end"),
@@ -78,10 +97,26 @@ runs = _table(
     sa.Index("gpu_run_partition", "partition", "time_end"),
 )
 
+# Slurm's rows as JSON, which outlive its purge. Kept apart, so that sums over gpu_run read less.
+sources = _table(
+    "gpu_run_source",
+    sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("slurm_rows", _LONG_TEXT, nullable=False),
+)
+
+nodes = _table(
+    "gpu_node",
+    *_node_key(),
+    sa.Column("kind", sa.String(16), nullable=False),
+    sa.Column("epilog_ms", sa.BigInteger),
+    sa.Column("detail", sa.SmallInteger, nullable=False),
+    *_figures(),
+    sa.Index("gpu_node_name", "node"),
+)
+
 devices = _table(
     "gpu_device",
     *_gpu_key(),
-    sa.Column("epilog_ms", sa.BigInteger, nullable=False),
     sa.Column("gpu_index", sa.Integer),
     sa.Column("minor", sa.Integer),
     sa.Column("uuid", _NAME),
@@ -93,7 +128,6 @@ devices = _table(
     sa.Column("process_count", sa.Integer),
     sa.Column("first_start", sa.BigInteger),
     sa.Column("last_end", sa.BigInteger),
-    sa.Index("gpu_device_node", "node", "epilog_ms"),
 )
 
 processes = _table(
@@ -110,7 +144,8 @@ processes = _table(
 
 _VIEW = """gpu_job_usage AS
 SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos, state,
-    time_submit, time_start, time_end,
+    time_submit, time_start, time_end, node_count,
+    elapsed_ms / 1000.0 AS elapsed_seconds,
     milligpus / 1000.0 AS gpu_count,
     gpu_ms / 1000.0 AS gpu_seconds,
     measured_ms / 1000.0 AS measured_gpu_seconds,
@@ -122,7 +157,7 @@ FROM gpu_run"""
 
 def _create(dialect: sa.Dialect) -> list[str]:
     statements = []
-    for table in (versions, runs, devices, processes):
+    for table in (versions, runs, sources, nodes, devices, processes):
         text = str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)).strip()
         indexes = sorted(table.indexes, key=lambda index: str(index.name))
         if dialect.name == "sqlite":
@@ -135,7 +170,7 @@ def _create(dialect: sa.Dialect) -> list[str]:
                 f", \n\tKEY {index.name} ({', '.join(f'`{column.name}`' for column in index.columns)})"
                 for index in indexes
             )
-            statements.append(text.replace("\n)", keys + "\n) "))
+            statements.append(text.replace("\n)", f"{keys}\n) {_OPTIONS}"))
     view = (
         "CREATE VIEW IF NOT EXISTS "
         if dialect.name == "sqlite"
@@ -145,6 +180,7 @@ def _create(dialect: sa.Dialect) -> list[str]:
 
 
 # Step n takes the ledger from version n - 1 to n. DDL cannot be rolled back, so each must be safe to repeat.
+# A released step never changes: before the tables above do, write out what _create gives as text.
 STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create]
 
 
@@ -162,13 +198,29 @@ def version(database: Database) -> int:
     rows = database.optional(sa.select(sa.func.max(versions.c.version)))
     found = int(rows[0][0] or 0) if rows else 0
     if found > len(STEPS):
-        raise NewerFormatError(f"the ledger is version {found}; upgrade gpu-accounting to use it")
+        raise LedgerVersionError(f"the ledger is version {found}; upgrade gpu-accounting to use it")
     return found
+
+
+def is_there(database: Database) -> bool:
+    found = version(database)
+    if 0 < found < len(STEPS):
+        raise LedgerVersionError(f"the ledger is version {found}; run gpu-accounting init-db to upgrade it")
+    return bool(found)
 
 
 def migrate(database: Database) -> tuple[int, int]:
     """Make or upgrade the ledger, and return its version before and after."""
     before = version(database)
     for statement in statements(database.connection.dialect, before):
-        database.execute(statement)
+        try:
+            database.execute(statement)
+        except StatementError as error:
+            if error.code in _DENIED:
+                raise SourceError(
+                    f"init-db needs a login that can create tables, and {database.login} cannot;"
+                    " name a file with one in --config, or give a DBA the output of init-db --print"
+                ) from error
+            if error.code not in _DONE_ALREADY:  # MySQL's ALTER TABLE has no IF NOT EXISTS
+                raise
     return before, len(STEPS)

@@ -1,0 +1,22 @@
+-- A login for `gpu-report --source db` and the queries in comment/ and ledger/. It sees every user's
+-- jobs, whatever Slurm's PrivateData says. Replace mycluster (in lower case) and CHANGE-ME, and
+-- narrow '%' to the hosts that make reports.
+
+CREATE USER 'gpu_reader'@'%' IDENTIFIED BY 'CHANGE-ME' WITH MAX_USER_CONNECTIONS 10;
+
+GRANT SELECT ON slurm_acct_db.`mycluster_job_table` TO 'gpu_reader'@'%';
+
+-- What the job table's numbers stand for: GPUs and shards, QOS and users.
+GRANT SELECT (id, type, name) ON slurm_acct_db.tres_table TO 'gpu_reader'@'%';
+GRANT SELECT (id, name) ON slurm_acct_db.qos_table TO 'gpu_reader'@'%';
+GRANT SELECT (id_assoc, `user`) ON slurm_acct_db.`mycluster_assoc_table` TO 'gpu_reader'@'%';
+
+-- The rest is for the ledger. Without one the server refuses it with error 1146, and the grants above
+-- stand: the login then reads the comments alone. Run the rest after `gpu-accounting init-db`.
+GRANT SELECT ON slurm_acct_db.gpu_run TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_run_source TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_node TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_device TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_process TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_job_usage TO 'gpu_reader'@'%';
+GRANT SELECT ON slurm_acct_db.gpu_ledger_version TO 'gpu_reader'@'%';
