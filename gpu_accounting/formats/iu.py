@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.usage import NodeUsage
 
-_START = re.compile(
-    r'\[(?=\]|\{"(?:serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage)":)'
-)
+_KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
+# The script only appended, so a [] in the middle of other text is not its own.
+_START = re.compile(rf'\[(?=\{{"(?:{_KEYS})":|\](?:\[| \{{"gpu_accounting"|$))')
 _SEPARATOR = re.compile(r",? ?")
 _DECODER = json.JSONDecoder()
 

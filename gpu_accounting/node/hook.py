@@ -62,7 +62,7 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
 
 def _keep(record: Record, config: Config, problems: list[str]) -> None:
     problems.extend(
-        f"the use of GPU {gpu.identity.uuid or gpu.identity.index} is unknown ({', '.join(sorted(gpu.notes))})"
+        f"use of GPU {gpu.identity.uuid or gpu.identity.index} is unknown ({', '.join(sorted(gpu.notes))})"
         for gpu in record.gpus
         if gpu.processes is None
     )
