@@ -120,6 +120,15 @@ class Cluster:
         lines = self.run("ctl", client, input=statement).stdout.split("\n")[:-1]
         return [tuple(_sql_value(cell) for cell in line.split("\t")) for line in lines]
 
+    def add_ledger(self) -> None:
+        """Make the ledger's tables with slurmdbd's own login, and let the writer use them."""
+        login = (
+            f"unix_socket = /run/mysqld/mysqld.sock\nuser = slurm\npassword = slurm\ndatabase = {DATABASE}"
+        )
+        self.run("ctl", "umask 077; cat >/root/init-db.conf", input=f"[DATABASE]\n{login}\n")
+        self.run("ctl", ["gpu-accounting", "init-db", "--config", "/root/init-db.conf"])
+        self.sql(site.project_file("sql/grant-ledger.sql", self.name.lower()))
+
     def sbatch(self, *options: str, script: str, user: str = "alice") -> int:
         """Submit a script, which is for sh unless it says otherwise, and return the job's id."""
         text = script if script.startswith("#!") else f"#!/bin/sh\n{script}\n"

@@ -80,4 +80,5 @@ def write_etc(
     directory.chmod(0o755)
     for file, text in contents.items():
         (directory / file).write_text(text)
-        (directory / file).chmod(0o600 if file in ("slurmdbd.conf", "record_gpu_usage.conf") else 0o644)
+        public = 0o755 if text.startswith("#!") else 0o644
+        (directory / file).chmod(0o600 if file in ("slurmdbd.conf", "record_gpu_usage.conf") else public)
