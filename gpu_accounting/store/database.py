@@ -27,6 +27,7 @@ _SESSION = (
 
 _ACCESS_DENIED = (1045, 1698)
 _HIDDEN_TABLE = (1142, 1143, 1146)
+_TLS_FAILED = 2026
 _REMEDIES = {
     _ACCESS_DENIED: "check user and password in {path}",
     (1044, 1049): "check database in {path}, and the login's grant",
@@ -35,7 +36,7 @@ _REMEDIES = {
     (1142, 1143): "give the login its grant from sql/",
     (1146,): "check the cluster's name, and database in {path}",
     (1205, 1213): "another writer holds the row; try again shortly",
-    (2026,): "check ssl_ca in {path}, and that the server's certificate names its host",
+    (_TLS_FAILED,): "check ssl_ca in {path}, and that the server has TLS and a certificate for this name",
 }
 
 
@@ -198,9 +199,17 @@ def _engine(settings: DatabaseConfig, reply_seconds: int) -> sa.Engine:
     if url.get_driver_name() == "mysqlconnector":
         # The connector's default collation is one that MariaDB lacks.
         options.update(charset="utf8mb4", collation="utf8mb4_general_ci", use_pure=True, autocommit=True)
-    return sa.create_engine(
+    engine = sa.create_engine(
         url, connect_args=options, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True
     )
+    if url.get_driver_name() == "mysqlconnector":
+        sa.event.listen(engine, "connect", _stop_pings)
+    return engine
+
+
+def _stop_pings(connection: Any, _: object) -> None:
+    """The connector pings before each statement, which doubles the round trips that others queue behind."""
+    connection.is_connected = lambda: True  # on a lost connection the statement itself fails
 
 
 def _driver_errors() -> tuple[type[Exception], ...]:
@@ -219,8 +228,10 @@ def _explain(error: BaseException, config: Config) -> str:
     settings = config.database or DatabaseConfig()
     original = getattr(error, "orig", error)
     cause = " ".join(str(getattr(original, "msg", None) or original).split())
+    # The connector reports a failed handshake as a lost connection.
+    code = _TLS_FAILED if "CERTIFICATE_VERIFY_FAILED" in cause or "Invalid CA" in cause else _code(error)
     remedy = next(
-        (words for codes, words in _REMEDIES.items() if _code(error) in codes),
+        (words for codes, words in _REMEDIES.items() if code in codes),
         "check that the server is up, and [DATABASE] in {path}",
     )
     where = "" if settings.url else f" at {settings.unix_socket or settings.host}"
