@@ -199,7 +199,7 @@ def _completions(cluster):
     for line in cluster.path("ctl", COMPLETIONS).read_text().splitlines():
         fields = dict(word.split("=", 1) for word in line.split() if "=" in word)
         if not fields["NodeList"].startswith("n"):
-            continue  # a part of a heterogeneous job that was refused
+            continue  # a job that slurmctld refused
         start, end = epoch(fields["StartTime"]), epoch(fields["EndTime"])
         row = _row(start, end, fields["NodeList"], fields["Tres"])
         runs[int(fields["JobId"]), start] = row._replace(submit=epoch(fields["SubmitTime"]))
