@@ -22,6 +22,7 @@ DELIVERED = "delivered"
 ASIDE = "aside"
 _REASONS = "reasons"
 
+NAME = r"[\w%-]*\.\d+\.\d+\.[\w%-]+\.json"  # what name_of gives
 WAITING_LIMIT = 20_000
 ASIDE_LIMIT = 10_000
 KEEP_DELIVERED_SECONDS = 15 * 60
@@ -123,6 +124,12 @@ class Spool:
                 self.forget(entry)
                 dropped.append(entry)
         return dropped
+
+    def wants_flush(self) -> bool:
+        try:
+            return bool(self.entries(WAITING) and files.own_directory(self.directory))
+        except OSError:
+            return False
 
     def claim(self) -> int | None:
         """Become the host's one detached flush, until the descriptor is closed. None if there is one."""

@@ -134,7 +134,6 @@ def test_format_iu_is_one_array_of_all_nodes_processes():
 
 def test_format_iu_never_passes_an_unknown_gpu_off_as_idle():
     assert merged("", [measure_node(record(gpu()), PAIR)], "iu") == "[]"
-    assert merged("", [measure_node(record(gpu(processes=None)), PAIR)], "iu") == ""
     with pytest.raises(FormatError, match="unknown"):
         merged("", [measure_node(record(gpu(process()), gpu(processes=None)), PAIR)], "iu")
 

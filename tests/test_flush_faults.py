@@ -16,6 +16,7 @@ from gpu_accounting.core.record import encode
 from gpu_accounting.spool import ASIDE, DELIVERED, WAITING, Entry
 from gpu_accounting.store import courier, database, schema
 from gpu_accounting.store.flush import Flush
+from gpu_accounting.store.forward import ForwardDirectory
 from gpu_accounting.store.jobtable import JobTable
 
 from .support import server as servers
@@ -254,6 +255,35 @@ def test_a_node_without_a_password_forwards_and_one_host_delivers(host, db, tmp_
     assert host.flush().stdout == "1 delivered, 0 waiting, 0 set aside\n"
     node.flush()
     assert (busy_seconds(db, key), list(shared.iterdir())) == (800, [])
+
+
+def test_the_collector_takes_only_records_and_only_from_a_directory_of_its_own(host, db, tmp_path, mocker):
+    shared = tmp_path / "forward"
+    shared.mkdir(0o755)
+    (shared / "notes.txt").touch()
+    host.configure(db.settings(), node=f"forward_dir = {shared}")
+    host.flush()
+    assert [path.name for path in shared.iterdir()] == ["notes.txt"]
+
+    real = os.stat(shared)
+    mocker.patch("os.lstat", return_value=os.stat_result([*real[:4], 61500, *real[5:]]))
+    with pytest.raises(PermissionError, match="belongs to another user"):
+        ForwardDirectory(str(shared))
+
+
+def test_a_running_flush_takes_up_what_it_gave_up_when_the_next_job_ends(host, db, mocker):
+    mocker.patch.dict(os.environ, host.environment)
+    mocker.patch.multiple(courier, _RECHECK_SECONDS=0, _GIVE_UP_SECONDS=0, _SWEEP_SECONDS=0)
+    host.spool.add(record(epilog_at=2e9))
+    keys = []
+
+    def on_giving_up(*_):
+        keys.extend(db.add_job(job_id, START, END) for job_id in (1234, 1235))
+        host.spool.add(record(job_id=1235))
+
+    mocker.patch.object(courier.log, "write", on_giving_up)
+    courier.Courier(host.spool).run()
+    assert [busy_seconds(db, key) for key in keys] == [800, 800]
 
 
 def test_the_nodes_of_a_large_job_spread_their_first_tries(host):

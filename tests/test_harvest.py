@@ -6,7 +6,7 @@ from gpu_accounting.core.measure import measure_node
 from gpu_accounting.node.harvest import harvest
 from gpu_accounting.node.snapshot import Snapshot
 
-from .support.samples import END, START, identity, process, record, run
+from .support.samples import END, START, gpu, identity, process, record, run
 
 
 def snapshot(at, *processes, joules=0, **fields):
@@ -20,8 +20,8 @@ def snapshot(at, *processes, joules=0, **fields):
 )
 def test_where_every_epilog_clears_the_power_drawn_tells_a_used_gpu_from_an_idle_one(watts, processes, notes):
     # The bar is 60 W at rest and a fifth of the 400 W limit.
-    gpu = harvest(snapshot(END, joules=watts * 1000), snapshot(START), None, START)
-    assert (gpu.processes, gpu.notes, gpu.energy_millijoules) == (processes, notes, watts * 10**6)
+    found = harvest(snapshot(END, joules=watts * 1000), snapshot(START), None, START)
+    assert (found.processes, found.notes, found.energy_millijoules) == (processes, notes, watts * 10**6)
 
 
 def test_a_surviving_older_record_proves_an_idle_gpu_whatever_it_drew():
@@ -45,7 +45,15 @@ def test_a_process_that_outlived_the_prolog_proves_nothing_about_eviction():
 
 def test_on_22_05_an_older_record_among_128_shows_at_delivery_that_none_is_missing():
     own = [process(pid=pid, seconds=1) for pid in range(2, 129)]
-    gpu = harvest(snapshot(END, process(begins=-2000, pid=1), *own), None, None, None)
-    assert "truncated" in gpu.notes
-    [measured] = measure_node(record(gpu), run()).gpus
+    found = harvest(snapshot(END, process(begins=-2000, pid=1), *own), None, None, None)
+    assert "truncated" in found.notes
+    [measured] = measure_node(record(found), run()).gpus
     assert (measured.process_count, measured.totals.notes) == (127, {"no_prolog"})
+
+
+def test_with_the_nodes_clock_unknown_a_process_from_just_before_the_start_is_not_dropped_as_anothers():
+    behind = record(gpu(process(90, begins=-30), unfiltered=True))
+    assert measure_node(behind, run(), -30).totals.utilization == 90
+    assert measure_node(behind, run(), None).totals.utilization is None
+    earlier = record(gpu(process(90, begins=-30, seconds=29), process(40), unfiltered=True))
+    assert measure_node(earlier, run(), None).totals.utilization == 40

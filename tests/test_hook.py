@@ -116,13 +116,14 @@ def test_the_gpu_is_found_whatever_slurm_calls_it(node, variables):
     assert (gpu.identity.uuid, pids(gpu)) == (driver.gpus[2].uuid, [9])
 
 
-def test_with_constrained_devices_the_record_is_of_the_gpu_behind_the_device_file(node):
-    driver = node.fit(*(Gpu(minor=(index + 2) % 8) for index in range(8)))
-    (node.directory / "slurm.conf").write_text("TaskPlugin=task/cgroup\nNodeName=n[1-2] Gres=gpu:8\n")
+@pytest.mark.parametrize(("plugin", "index"), [("TaskPlugin=task/cgroup", 6), ("", 0)])
+def test_only_with_constrained_devices_is_the_record_of_the_gpu_behind_the_device_file(node, plugin, index):
+    driver = node.fit(*(Gpu(minor=(place + 2) % 8) for place in range(8)))
+    (node.directory / "slurm.conf").write_text(f"SlurmctldHost=ctl\n{plugin}\nNodeName=n[1-2] Gres=gpu:8\n")
     (node.directory / "gres.conf").write_text("Name=gpu File=/dev/nvidia[0-7]\n")
     (node.directory / "cgroup.conf").write_text("ConstrainDevices=yes\n")
-    [gpu] = job(node, lambda: driver.add_process(6, pid=9), gpus="0")
-    assert (gpu.identity.index, gpu.identity.minor, pids(gpu)) == (6, 0, [9])
+    [gpu] = job(node, lambda: driver.add_process(index, pid=9), gpus="0")
+    assert (gpu.identity.index, pids(gpu)) == (index, [9])
 
 
 def test_a_mig_slice_is_listed_with_its_use_unknown(node):
@@ -142,6 +143,12 @@ def test_a_mig_slice_is_listed_with_its_use_unknown(node):
             None,
             {"mig"},
         )
+
+
+def test_a_slice_that_slurm_names_by_index_gets_neither_its_cards_energy_nor_its_size(node):
+    node.fit(Gpu(mig_slices=[MigSlice(), MigSlice()]))
+    [gpu] = job(node)
+    assert (gpu.identity.memory_total_mib, gpu.energy_millijoules, gpu.notes) == (None, None, {"mig"})
 
 
 @pytest.mark.parametrize("gpus", ["", "NoDevFiles", None])

@@ -1,4 +1,4 @@
-"""Whatever fails, the hook exits 0 (Host.hook checks that), and a figure is right or unknown with its cause."""
+"""Whatever fails, the hook exits 0 (see Host.hook), and a figure is right or unknown with its cause."""
 
 import os
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 from harness.standin import Gpu
 
 from gpu_accounting import log, spool
-from gpu_accounting.node import probe
+from gpu_accounting.core.config import Config
+from gpu_accounting.node import hook, probe
 from gpu_accounting.node.environment import Job
 from gpu_accounting.node.state import NodeState
 
@@ -52,13 +53,13 @@ def test_the_table_of_costs_has_every_call_that_the_hooks_make(node):
 def test_a_single_failing_call_costs_only_what_it_would_have_told(node, function, failing):
     driver = node.fit(Gpu(accounting=True))
     driver.add_process(0, pid=1, utilization=100)
-    for hook, energy in [("prolog", 1000), ("epilog", 8000)]:
+    for context, energy in [("prolog", 1000), ("epilog", 8000)]:
         driver.set_energy(0, energy)
-        if hook == failing:
+        if context == failing:
             driver.fail(function, UNKNOWN_ERROR)
-        node.hook(hook)
+        node.hook(context)
         driver.heal()
-        if hook == "prolog":
+        if context == "prolog":
             driver.add_process(0, pid=2, milliseconds=0, utilization=40)
 
     [gpu] = node.records()[0].gpus
@@ -214,23 +215,23 @@ def test_an_epilog_that_runs_twice_counts_once(node, db, start):
 )
 def test_a_broken_python_is_logged_and_harms_nothing(node, program, words):
     node.configure(node="deadline = 3")
-    hook = node.front.with_name("gpu-accounting-hook")
-    hook.unlink()
-    hook.write_text(program)
-    hook.chmod(0o755)
+    python = node.front.with_name("gpu-accounting-hook")
+    python.unlink()
+    python.write_text(program)
+    python.chmod(0o755)
     node.hook("epilog")
-    hook.unlink()
+    python.unlink()
     wait_until(lambda: words in node.log(), "the log")
 
 
 def test_a_python_that_starts_after_the_deadline_asks_no_gpu_and_still_leaves_a_record(node):
     driver = node.fit(Gpu())
     node.configure(node="deadline = 0.3")
-    hook = node.front.with_name("gpu-accounting-hook")
-    program = f"#!/bin/sh\nsleep 0.5; exec {hook.resolve()}"
-    hook.unlink()
-    hook.write_text(program)
-    hook.chmod(0o755)
+    python = node.front.with_name("gpu-accounting-hook")
+    program = f"#!/bin/sh\nsleep 0.5; exec {python.resolve()}"
+    python.unlink()
+    python.write_text(program)
+    python.chmod(0o755)
     node.hook("epilog")
     assert "timeout" in wait_until(node.records, "the record")[0].gpus[0].notes
     assert driver.calls() == []
@@ -242,8 +243,8 @@ def test_nvml_is_left_alone_while_earlier_children_still_hang_in_it(tmp_path):
     children = [subprocess.Popen(["sleep", "60"]) for _ in range(probe.STUCK_LIMIT)]
     try:
         for child in children:
-            state.note_stuck_child(child.pid)
-        [snapshot] = probe.Probe(one, "/nonexistent", state, False, time.monotonic() + 50)(["0"])
+            state.note_stuck_child(child.pid, [])
+        [snapshot] = probe.Probe(one, "/nonexistent", state, False, 0, time.monotonic() + 50).read(["0"])
     finally:
         for child in children:
             child.kill()
@@ -252,7 +253,61 @@ def test_nvml_is_left_alone_while_earlier_children_still_hang_in_it(tmp_path):
         {"timeout"},
         "NVML was not asked: 8 earlier calls still hang",
     )
-    assert state.stuck_children() == 0
+    assert state.stuck_children() == []
+
+
+def test_a_gpu_in_which_an_earlier_child_still_hangs_is_left_alone_and_the_others_are_read(node):
+    driver = node.fit(Gpu(), Gpu())
+    driver.hang("nvmlDeviceGetHandleByIndex", 0)
+    with subprocess.Popen(["sleep", "60"]) as child:
+        NodeState(node.spool.directory, Job("lab", 1, "n1", ())).note_stuck_child(child.pid, [0])
+        hung, fine = job(node, lambda: driver.add_process(1, pid=9), gpus="0,1")
+        child.kill()
+        assert (hung.notes, pids(fine)) == ({"timeout"}, [9])
+        assert driver.calls().count("nvmlDeviceGetHandleByIndex") == 2  # GPU 1, in each hook
+
+        driver.heal()
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)  # a zombie holds nothing
+        assert pids(job(node, job_id=2)[0]) == []
+
+
+def test_a_prolog_that_is_late_does_not_make_the_job_look_idle(node):
+    driver = node.fit(Gpu(accounting=True))
+    driver.add_process(0, pid=1, milliseconds=100_000)
+    driver.add_process(0, pid=2, milliseconds=5000)
+    long_ago = float(Path("/proc/uptime").read_text().split()[0]) - 30
+    python = node.front.with_name("gpu-accounting-hook")
+    node.hook("prolog", front=python, GPU_ACCOUNTING_STARTED=long_ago)
+    node.hook("epilog")
+    assert pids(node.records()[0].gpus[0]) == [2]
+
+
+def test_an_epilog_that_is_told_of_another_jobs_gpu_takes_nothing_from_that_job(node):
+    driver = node.fit(Gpu(accounting=True))
+    start = int(time.time()) - 100
+    driver.add_process(0, pid=9, milliseconds=90_000, running=True)
+    node.hook("epilog", 1, start=start + 50)
+    driver.end_process(0, pid=9, milliseconds=90_000)
+    node.hook("epilog", 2, start=start)
+    assert [pids(record.gpus[0]) for record in node.records()] == [[], [9]]
+
+
+def test_a_configuration_that_cannot_be_opened_in_time_does_not_hold_the_front(node):
+    node.fit(Gpu())
+    node.config.unlink()
+    os.mkfifo(node.config)  # opening it blocks, as on a dead mount
+    node.hook("epilog", gpus=None)
+    assert node.records() == []
+
+
+def test_inside_the_jobs_cgroup_the_epilog_starts_no_flush(host, mocker):
+    start = mocker.patch.object(hook, "_start_flush")
+    mocker.patch.dict(os.environ, host.environment)
+    config = Config("", state_dir=host.spool.directory, forward_dir="/nonexistent")
+    for step, flushes in [("job_7/step_extern/slurm", 0), ("system", 1)]:
+        mocker.patch("gpu_accounting.files.read", return_value=f"0::/slurmstepd.scope/{step}".encode())
+        hook._keep(samples.record(), config, [])
+        assert (len(host.spool.entries(spool.WAITING)), start.call_count) == (1, flushes)
 
 
 def test_a_damaged_prolog_file_makes_an_epilog_alone(node):

@@ -10,13 +10,13 @@ from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage, Totals, add
 
 
-def measure_node(record: Record, run: Run, clock_offset: float = 0) -> NodeUsage:
-    """`clock_offset` is how far the node's clock is ahead of Slurm's."""
+def measure_node(record: Record, run: Run, clock_offset: float | None = 0) -> NodeUsage:
+    """`clock_offset` is how far the node's clock is ahead of Slurm's; None if that is not known."""
     held_ms = run.held_ms(record.node)
     gpus = tuple(
         _shared_gpu(gpu, _fraction(record, run), held_ms)
         if _is_shared(gpu, record, run)
-        else measure_gpu(_since(gpu, run.start + clock_offset), held_ms)
+        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms)
         for gpu in record.gpus
     )
     return NodeUsage(record.node, round(record.epilog_at * 1000), add(gpu.totals for gpu in gpus), gpus)
@@ -57,9 +57,17 @@ def _gaps(processes: Sequence[Process]) -> set[str]:
     return found
 
 
-def _since(gpu: GpuRecord, start: float) -> GpuRecord:
+def _since(gpu: GpuRecord, start: float, clock_offset: float | None) -> GpuRecord:
     if not gpu.unfiltered or gpu.processes is None:
         return gpu
+    start += clock_offset or 0
+    if clock_offset is None and any(
+        arithmetic.began_in_run(process, start - arithmetic.SKEW_LIMIT_SECONDS)
+        and not arithmetic.began_in_run(process, start)
+        and process.end_us > (start + 1) * 1_000_000
+        for process in gpu.processes
+    ):  # it is somebody else's, or else the run's own by a clock that is behind
+        return gpu._replace(processes=None, notes=gpu.notes | {notes.SHARED})
     # The driver evicts in order of exit, so an older record that survives proves that ours all did.
     complete = any(process.end_us < start * 1_000_000 for process in gpu.processes)
     return gpu._replace(

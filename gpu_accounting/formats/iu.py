@@ -46,12 +46,9 @@ def find(comment: str) -> list[Array]:
 def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
     """One array with the nodes' processes, each once, after any text that is not an array."""
     gpus = [gpu for node in nodes for gpu in node.gpus]
-    known = [gpu for gpu in gpus if gpu.processes is not None]
-    # Readers take a GPU that an array does not mention to have been idle.
-    if not known:
-        return comment
-    if len(known) < len(gpus):
-        raise FormatError("format = iu cannot say that some of a node's GPUs are unknown")
+    if any(gpu.processes is None for gpu in gpus):
+        # Readers take a GPU that an array does not mention to have been idle.
+        raise FormatError("format = iu cannot say that a GPU's use is unknown")
     entries = [
         {
             "serial": gpu.identity.serial or "N/A",
@@ -62,7 +59,7 @@ def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
             "time": process.milliseconds,
             "startTime": process.start_us,
         }
-        for gpu in known
+        for gpu in gpus
         for process in gpu.processes or ()
     ]
     text = comment

@@ -52,7 +52,9 @@ class Layout:
         self, slurm: dict[str, str], cgroup: dict[str, str], autodetect: str, lines: list[slurmconf.Resource]
     ) -> None:
         asked = cgroup.get("constraindevices", "").lower() in ("yes", "true", "up", "1")
-        self._constrained = asked and "cgroup" in slurm.get("taskplugin", "cgroup").lower()
+        # Slurm's default is no task plugin. But of a slurm.conf that names no controller we have only a part.
+        whole = "slurmctldhost" in slurm or "controlmachine" in slurm
+        self._constrained = asked and "cgroup" in slurm.get("taskplugin", "" if whole else "cgroup").lower()
         self._confined = self._constrained and "runinjob" in slurm.get("prologflags", "").lower()
         self._blank = not (slurm or cgroup or autodetect or lines)
         self._gres = slurm.get("gres", "")

@@ -71,6 +71,9 @@ def _processes(
         raise _Unknown(notes.ACCOUNTING_OFF)
     before = prolog if prolog and prolog.processes is not None else previous
     seen = {process.key for process in before.processes or ()} if before else set()
+    if prolog is None and previous:
+        # What still ran at that Epilog may be this run's, if Slurm told it of the wrong GPUs.
+        seen = {process.key for process in previous.finished}
     new = [process for process in now.processes if process.key not in seen]
     if prolog is not None and (before is not prolog or prolog.incomplete):
         new = [process for process in new if process.start_us >= prolog.at * 1_000_000]

@@ -47,10 +47,10 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
     job = environment.read(os.environ, config.cluster)
     state = NodeState(config.state_dir, job)
     until = started + config.deadline - min(_WRITING_SECONDS, config.deadline / 4)
-    probe = Probe(job, configs.slurm_conf(os.environ), state, config.enable_accounting, until)
+    probe = Probe(job, configs.slurm_conf(os.environ), state, config.enable_accounting, started, until)
 
     def read(devices: Sequence[str]) -> list[Snapshot]:
-        snapshots = probe(devices)
+        snapshots = probe.read(devices)
         problems.extend(dict.fromkeys(snapshot.problem for snapshot in snapshots if snapshot.problem))
         return snapshots
 
@@ -71,12 +71,21 @@ def _keep(record: Record, config: Config, problems: list[str]) -> None:
         spool.add(record)
     except OSError as error:
         problems.append(f"cannot spool the record: {error}; trying {overflow.directory}")
-        spool = overflow
-        spool.add(record)
-    # A flush that holds the claim looks at the spool once more after it lets go.
-    if (config.database or config.forward_dir) and (claim := spool.claim()) is not None:
-        os.close(claim)
-        _start_flush(config, spool)
+        overflow.add(record)
+    if (config.database or config.forward_dir) and not _inside_the_job():
+        for holder in (spool, overflow):
+            # A flush that holds the claim looks at the spool once more after it lets go.
+            if holder.wants_flush() and (claim := holder.claim()) is not None:
+                os.close(claim)
+                _start_flush(config, holder)
+
+
+def _inside_the_job() -> bool:
+    """Under PrologFlags=RunInJob a flush would keep Slurm from removing the job's cgroup."""
+    try:
+        return b"/step_extern" in files.read("/proc/self/cgroup")
+    except OSError:
+        return False
 
 
 def _start_flush(config: Config, spool: Spool) -> None:

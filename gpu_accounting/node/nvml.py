@@ -74,7 +74,7 @@ class Device:
         snapshot = Snapshot(self._identity(), time.time(), notes=frozenset({notes.MIG}))
         if not self._mig:
             snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting)
-        if not self._is_slice:
+        if not self._mig:  # in MIG mode the card's energy is no one job's
             snapshot = snapshot._replace(
                 energy_millijoules=_available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
                 power_watts=_watts(self._ask(pynvml.nvmlDeviceGetPowerUsage, needed=False)),
@@ -89,6 +89,8 @@ class Device:
         return snapshot._replace(notes=frozenset(found), problem=problem or None)
 
     def _identity(self) -> Identity:
+        if self._mig and not self._is_slice:  # it stands for a slice that Slurm did not name
+            return self.outline
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
         total_bytes = _available(memory.total) if memory else None
         limit = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, needed=False) or self._ask(

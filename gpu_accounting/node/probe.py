@@ -8,7 +8,7 @@ import os
 import select
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.record import Identity
@@ -17,80 +17,65 @@ from gpu_accounting.node.environment import Job
 from gpu_accounting.node.snapshot import Snapshot, unread
 from gpu_accounting.node.state import NodeState
 
-_SIGKILL = 9  # the signal module costs more to import than this does to explain
+_SIGKILL = 9  # importing the signal module for it would cost every job a millisecond
 _EXIT_SECONDS = 0.1
 # Each abandoned child holds memory until the driver recovers, so their number must not grow with jobs.
 STUCK_LIMIT = 8
 
 
-class Probe:
-    """Reads GPUs by `until` (monotonic), whatever the driver does."""
+class Probe(NamedTuple):
+    """Reads a job's GPUs in time, whatever the driver does."""
 
-    def __init__(
-        self, job: Job, slurm_conf: str, state: NodeState, enable_accounting: bool, until: float
-    ) -> None:
-        self._job = job
-        self._slurm_conf = slurm_conf
-        self._state = state
-        self._enable_accounting = enable_accounting
-        self._until = until
+    job: Job
+    slurm_conf: str
+    state: NodeState
+    enable_accounting: bool
+    started: float  # when Slurm ran the hook; monotonic, like until
+    until: float
 
-    def __call__(self, devices: Sequence[str]) -> list[Snapshot]:
-        def without_answer(note: str, problem: str) -> list[Snapshot]:
-            return [
-                unread(Identity(uuid=None if name.isdigit() else name), note, problem) for name in devices
-            ]
+    def read(self, devices: Sequence[str]) -> list[Snapshot]:
+        # A Prolog that is late runs beside the job. What it failed to see dates from before the job began.
+        began = time.time() - (time.monotonic() - self.started)
+        return [
+            found._replace(at=began) if found.processes is None else found for found in self._read(devices)
+        ]
 
-        if time.monotonic() >= self._until:
-            return without_answer(notes.TIMEOUT, "the deadline had passed before NVML could be asked")
-        if self._state.stuck_children() >= STUCK_LIMIT:
-            return without_answer(
-                notes.TIMEOUT, f"NVML was not asked: {STUCK_LIMIT} earlier calls still hang"
+    def _read(self, devices: Sequence[str]) -> list[Snapshot]:
+        if time.monotonic() >= self.until:
+            return _unanswered(devices, notes.TIMEOUT, "the deadline had passed before NVML could be asked")
+        stuck = self.state.stuck_children()
+        if len(stuck) >= STUCK_LIMIT:
+            return _unanswered(
+                devices, notes.TIMEOUT, f"NVML was not asked: {len(stuck)} earlier calls still hang"
             )
         try:
-            output, finished = self._ask_child(devices)
+            reader, writer = os.pipe()
+            child = os.fork()
         except OSError as error:
-            return without_answer(notes.NVML_ERROR, f"cannot start a process to ask NVML: {error}")
-        messages = [json.loads(line) for line in output.split(b"\n")[:-1]]
-        failure = next((text for place, text in messages if place is None), None)
-        if finished:
-            results = without_answer(notes.NVML_ERROR, failure or "the process that asked NVML died")
-        else:
-            results = without_answer(notes.TIMEOUT, "NVML did not answer in time")
-        crashed = finished and failure != ""
-        for place, values in messages:
-            if place is not None:
-                answer = snapshots.decode(values)
-                cut_short = crashed and notes.TIMEOUT in answer.notes
-                results[place] = results[place]._replace(identity=answer.identity) if cut_short else answer
+            return _unanswered(devices, notes.NVML_ERROR, f"cannot start a process to ask NVML: {error}")
+        if not child:
+            self._be_child(devices, set().union(*stuck), writer)
+        os.close(writer)
+        said, finished = self._listen(reader)
+        results = _results(devices, said, finished)
+        if not _ended(child):
+            hung = {found.identity.index for found in results if notes.TIMEOUT in found.notes}
+            self.state.note_stuck_child(child, [*said.get("silent", ()), *(i for i in hung if i is not None)])
         return results
 
-    def _ask_child(self, devices: Sequence[str]) -> tuple[bytes, bool]:
-        """What the child wrote, and whether it came to an end."""
-        reader, writer = os.pipe()
-        child = os.fork()
-        if not child:
-            self._be_child(devices, writer)
-        os.close(writer)
+    def _listen(self, reader: int) -> tuple[dict[int | str, Any], bool]:
+        """The child's last word on each subject, and whether it came to an end."""
         output = b""
         finished = False
-        while not finished and select.select([reader], [], [], max(0, self._until - time.monotonic()))[0]:
+        while not finished and select.select([reader], [], [], max(0, self.until - time.monotonic()))[0]:
             chunk = os.read(reader, 2**16)
             output += chunk
             finished = not chunk
         os.close(reader)
-        os.kill(child, _SIGKILL)
-        give_up = time.monotonic() + _EXIT_SECONDS
-        with contextlib.suppress(ChildProcessError):
-            while not os.waitpid(child, os.WNOHANG)[0]:
-                if time.monotonic() > give_up:
-                    self._state.note_stuck_child(child)
-                    break
-                time.sleep(0.0005)
-        return output, finished
+        return dict(map(json.loads, output.split(b"\n")[:-1])), finished
 
-    def _be_child(self, devices: Sequence[str], writer: int) -> NoReturn:
-        """Write lines of [place, snapshot], and last [null, what went wrong or ""]."""
+    def _be_child(self, devices: Sequence[str], avoid: set[int], writer: int) -> NoReturn:
+        """Write lines of [subject, value]: the "silent" GPUs, each device's snapshot, and any "failure"."""
         try:
             # slurmd waits for the hook's output to close, and this process may never end.
             null = os.open(os.devnull, os.O_RDWR)
@@ -98,25 +83,56 @@ class Probe:
                 os.dup2(null, descriptor)
             pipe = open(writer, "wb")  # noqa: SIM115
 
-            def send(place: int | None, value: object) -> None:
-                pipe.write(json.dumps([place, value]).encode() + b"\n")
+            def send(subject: int | str, value: object) -> None:
+                pipe.write(json.dumps([subject, value]).encode() + b"\n")
                 pipe.flush()
 
             try:
                 from gpu_accounting.node.gres import Layout
-                from gpu_accounting.node.survey import survey
+                from gpu_accounting.node.survey import Inventory, survey
 
-                layout = Layout.read(self._slurm_conf, self._job.node)
+                inventory = Inventory(self.until, avoid)
+                send("silent", inventory.silent)
                 survey(
+                    inventory,
                     devices,
-                    layout,
-                    self._enable_accounting,
-                    self._until,
+                    Layout.read(self.slurm_conf, self.job.node),
+                    self.enable_accounting,
+                    self.until,
                     lambda place, snapshot: send(place, snapshots.encode(snapshot)),
-                    before_23_02=self._job.start is None,
+                    before_23_02=self.job.start is None,
                 )
-                send(None, "")
+                send("failure", None)
             except Exception as error:
-                send(None, str(error) or repr(error))
+                send("failure", str(error) or repr(error))
         finally:
             os._exit(0)
+
+
+def _unanswered(devices: Sequence[str], note: str, problem: str) -> list[Snapshot]:
+    return [unread(Identity(uuid=None if name.isdigit() else name), note, problem) for name in devices]
+
+
+def _results(devices: Sequence[str], said: dict[int | str, Any], finished: bool) -> list[Snapshot]:
+    failure = said.get("failure", "the process that asked NVML died") if finished else None
+    results = _unanswered(
+        devices, notes.NVML_ERROR if failure else notes.TIMEOUT, failure or "NVML did not answer in time"
+    )
+    for place, blank in enumerate(results):
+        if place in said:
+            answer = snapshots.decode(said[place])
+            cut_short = failure and notes.TIMEOUT in answer.notes
+            results[place] = blank._replace(identity=answer.identity) if cut_short else answer
+    return results
+
+
+def _ended(child: int) -> bool:
+    """Kill the child and reap it. False if the driver will not let it go."""
+    give_up = time.monotonic() + _EXIT_SECONDS
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):
+        os.kill(child, _SIGKILL)
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            if time.monotonic() > give_up:
+                return False
+            time.sleep(0.0005)
+    return True

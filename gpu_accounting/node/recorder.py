@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord, Record
 from gpu_accounting.node.environment import Job
 from gpu_accounting.node.harvest import harvest
@@ -11,8 +12,6 @@ from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState, Visit
 
 Reader = Callable[[Sequence[str]], Sequence[Snapshot]]
-
-_CREDENTIAL_SECONDS = 300  # munge refuses clocks that are further apart
 
 
 def prolog(job: Job, read: Reader, state: NodeState) -> None:
@@ -74,7 +73,7 @@ def _start_by_our_clock(job: Job, now: float) -> float | None:
     if job.start is None:
         return None
     behind = (job.end or 0) - now
-    return job.start - behind if 0 < behind <= _CREDENTIAL_SECONDS else job.start
+    return job.start - behind if 0 < behind <= SKEW_LIMIT_SECONDS else job.start
 
 
 def _held_by_another(gpu: GpuRecord, job: Job, state: NodeState) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpu_accounting import files
@@ -64,20 +65,22 @@ class NodeState:
                 key = files.safe_name(snapshot.identity.uuid)
                 self._write(_HARVESTS, key, visit._replace(snapshots=(snapshot,)))
 
-    def note_stuck_child(self, pid: int) -> None:
+    def note_stuck_child(self, pid: int, gpus: Iterable[int]) -> None:
+        """`gpus` are the NVML indexes of those that it was waiting for."""
         with contextlib.suppress(OSError):
-            files.write(self._path(_STUCK, f"{pid}-{_birth(str(pid))}"), b"")
+            files.write(self._path(_STUCK, "-".join(map(str, [pid, _birth(str(pid)), *gpus]))), b"")
 
-    def stuck_children(self) -> int:
-        count = 0
-        with contextlib.suppress(OSError):
+    def stuck_children(self) -> list[set[int]]:
+        """For each abandoned child that the driver still holds, the GPUs that it waits for."""
+        children = []
+        with contextlib.suppress(OSError, ValueError):
             for key in self._keys(_STUCK):
-                pid, _, birth = key.partition("-")
+                pid, birth, *gpus = key.split("-")
                 if birth and _birth(pid) == birth:
-                    count += 1
+                    children.append(set(map(int, gpus)))
                 else:
                     files.remove(self._path(_STUCK, key))
-        return count
+        return children
 
     def _directory(self, kind: str) -> str:
         return files.own_directory(os.path.join(files.own_directory(self._state_dir), kind))
@@ -126,4 +129,7 @@ def _read_proc(path: str) -> str:
 
 def _birth(pid: str) -> str:
     """When the process started, which tells it from a later one with its pid; empty if it is gone."""
-    return "".join(_read_proc(f"/proc/{pid}/stat").rpartition(")")[2].split()[19:20])
+    fields = _read_proc(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    if not fields or (fields[0], fields[17]) == ("Z", "1"):  # a zombie with no thread left in the driver
+        return ""
+    return fields[19]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from gpu_accounting.core import notes
@@ -34,13 +34,13 @@ def in_turn(tasks: Iterable[Callable[[], None]], until: float) -> None:
 class Inventory:
     """The GPUs that this process can see, as far as they answer in time."""
 
-    def __init__(self, until: float) -> None:
+    def __init__(self, until: float, avoid: Collection[int] = ()) -> None:
         self.count = nvml.start()
         self._devices: dict[int, nvml.Device] = {}
         self._slices: dict[int, list[nvml.Device]] = {}
         self._failures: dict[int, str] = {}
         halfway = (time.monotonic() + until) / 2
-        in_turn((partial(self._open, index) for index in range(self.count)), halfway)
+        in_turn((partial(self._open, index) for index in range(self.count) if index not in avoid), halfway)
 
     def _open(self, index: int) -> None:
         try:
@@ -48,6 +48,10 @@ class Inventory:
             self._slices[index] = device.slices()
         except SourceError as error:
             self._failures[index] = str(error)
+
+    @property
+    def silent(self) -> list[int]:
+        return [index for index in range(self.count) if index not in {*self._devices, *self._failures}]
 
     @property
     def cards(self) -> list[Card]:
@@ -76,12 +80,12 @@ class Inventory:
             # Old drivers name a slice MIG-<its GPU's UUID>/<instance>/<instance>.
             parents = [device.outline for device in devices if device.uuid == uuid[4:].partition("/")[0]]
             return unread(Identity(parents[0].index if parents else None, uuid=uuid), notes.MIG)
-        silent = len(self._devices) + len(self._failures) < self.count
         problem = f"{len(matches)} of the GPUs that answered have the UUID {uuid}"
-        return unread(Identity(uuid=uuid), notes.TIMEOUT if silent else notes.NVML_ERROR, problem)
+        return unread(Identity(uuid=uuid), notes.TIMEOUT if self.silent else notes.NVML_ERROR, problem)
 
 
 def survey(
+    inventory: Inventory,
     devices: Sequence[str],
     layout: Layout,
     enable_accounting: bool,
@@ -91,7 +95,6 @@ def survey(
     before_23_02: bool,
 ) -> None:
     """Call `report` with each device's place in `devices` and what is known of it, again as more is."""
-    inventory = Inventory(until)
     cards = inventory.cards
     numbers = [int(device) for device in devices if device.isdigit()]
     placements = dict(zip(numbers, layout.place(numbers, cards, before_23_02=before_23_02)))

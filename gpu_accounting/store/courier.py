@@ -24,6 +24,7 @@ _FIRST_SECONDS = 0.3  # slurmdbd has usually stored the job's end by then
 _RETRY_LIMIT_SECONDS = 30
 _GIVE_UP_SECONDS = 300  # the timer and the next job's Epilog take over
 _RECHECK_SECONDS = 15  # jobstats overwrites the comment about 5 s after the end
+_SWEEP_SECONDS = 60
 _POLL_SECONDS = 0.2
 _PASS_LIMIT_SECONDS = 900
 
@@ -59,6 +60,7 @@ class Courier:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._seen: set[str] = set()
+        self._swept = time.monotonic()
         self._plans: dict[str, Plan] = {}
 
     def run(self) -> None:
@@ -75,9 +77,12 @@ class Courier:
 
     def _plan_arrivals(self) -> bool:
         waiting = self._spool.entries(WAITING)
-        for entry in waiting:
-            if entry.name not in self._seen:
-                self._plans[entry.name] = first_plan(self._spool, entry, time.monotonic())
+        now = time.monotonic()
+        fresh = [entry for entry in waiting if entry.name not in self._seen]
+        if fresh and now - self._swept > _SWEEP_SECONDS:  # as a new flush would, take up what was given up
+            fresh, self._swept = [entry for entry in waiting if entry.name not in self._plans], now
+        for entry in fresh:
+            self._plans[entry.name] = first_plan(self._spool, entry, now)
         self._seen = {entry.name for entry in waiting}
         return bool(self._plans)
 

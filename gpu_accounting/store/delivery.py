@@ -66,7 +66,8 @@ class Delivery:
         """Return once the record is stored, with whether anything had to be written."""
         table = self.table(record.cluster or self._config.cluster or "")
         run = self._find_run(table, record)
-        node = measure_node(record, run, self._clock_offset)
+        # On a collecting host the record may be of any node, whose clock cannot be asked.
+        node = measure_node(record, run, None if self._config.forward_dir else self._clock_offset)
         newer_ledger = None
         try:
             ledger = self.ledger

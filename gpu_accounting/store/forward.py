@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import errno
 import os
+import re
+import stat
+import tempfile
 
 from gpu_accounting import files
-from gpu_accounting.spool import WAITING_LIMIT, Entry, Spool
+from gpu_accounting.spool import NAME, WAITING_LIMIT, Entry, Spool
 
 
 class ForwardDirectory:
     def __init__(self, path: str) -> None:
         # It is never made here: on a node that lacks the mount, records would vanish into a local one.
-        # Its owner is not checked, since an NFS server may map root to another.
-        if os.stat(path).st_mode & 0o022:
+        link, directory = os.lstat(path), os.stat(path)
+        if directory.st_mode & 0o022:
             raise PermissionError(errno.EPERM, "other users can write to it; chmod go-w it", path)
+        owners = {link.st_uid, directory.st_uid} - {0, os.geteuid()}
+        if owners and (stat.S_ISLNK(link.st_mode) or owners != {_our_owner(path)}):
+            raise PermissionError(errno.EPERM, "it belongs to another user; chown it to root", path)
         self._path = path
-        self._names = files.names(path)
+        self._names = [name for name in files.names(path) if re.fullmatch(NAME, name)]
 
     def send(self, spool: Spool, entry: Entry) -> None:
         if len(self._names) >= WAITING_LIMIT:
@@ -39,3 +45,9 @@ class ForwardDirectory:
             except OSError as error:
                 problems.append(f"cannot collect {path}: {error.strerror}")
         return problems
+
+
+def _our_owner(directory: str) -> int:
+    """Whom the files that we make there belong to: an NFS server may map root to another user."""
+    with tempfile.TemporaryFile(prefix=files.TEMPORARY, dir=directory) as file:
+        return os.fstat(file.fileno()).st_uid
