@@ -220,11 +220,8 @@ def one_burst(cluster, job_id, count, ledger):
 
 @contextlib.contextmanager
 def database(*options):
-    with tempfile.TemporaryDirectory() as directory:
-        # Any other server that starts meanwhile deletes the temporary tables that it finds in /tmp.
-        server = Server(Path(directory, "db"), options=[*options, f"--tmpdir={directory}"])
-        with server:
-            yield slurmdb.SlurmDb(server), Path(directory)
+    with tempfile.TemporaryDirectory() as directory, Server(Path(directory, "db"), options=options) as server:
+        yield slurmdb.SlurmDb(server), Path(directory)
 
 
 def add_ledger(db):
@@ -349,7 +346,7 @@ def exercise(db, directory, job_id):
     done = repair(config, 0.5, [])
     db.update(keys[2], state=slurmdb.CANCELLED)
     Flush(config, spooled(directory / "late", [node_record(job_id + 2, 1, 2, now - 700)])).everything()
-    found = report.named(jobids.parse([f"{job_id},{job_id + 1}"]), [], config)
+    found = report.named(jobids.parse([f"{job_id},{job_id + 1}"]), [], config, print)
     right = (done.rebuilt, done.unreported, done.problems, len(found)) == (1, 1, [], 2)
     return faults(db.sql, job_id, 2, ledger=True) + ([] if right else [f"{done}, and {len(found)} runs"])
 

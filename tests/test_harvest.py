@@ -57,3 +57,13 @@ def test_with_the_nodes_clock_unknown_a_process_from_just_before_the_start_is_no
     assert measure_node(behind, run(), None).totals.utilization is None
     earlier = record(gpu(process(90, begins=-30, seconds=29), process(40), unfiltered=True))
     assert measure_node(earlier, run(), None).totals.utilization == 40
+
+
+@pytest.mark.parametrize(
+    ("begins", "seconds", "own"), [(0, 0.1, True), (-0.5, 100, True), (-0.5, 1.2, False), (-2, 100, False)]
+)
+def test_an_epilog_alone_tells_a_clock_that_is_a_little_behind_from_the_last_jobs_process(
+    begins, seconds, own
+):
+    found = harvest(snapshot(END, process(begins=begins, seconds=seconds)), None, None, START)
+    assert len(found.processes) == own

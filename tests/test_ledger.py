@@ -51,7 +51,7 @@ def deliver(db, *records, **options):
 
 
 def report(db, job=1234, user=None):
-    found = reports.named(jobids.parse([str(job)]), [], settings(db, user))
+    found = reports.named(jobids.parse([str(job)]), [], settings(db, user), print)
     return json.loads(document.render(found))["jobs"]
 
 

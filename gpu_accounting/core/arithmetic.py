@@ -36,7 +36,10 @@ def from_thousandths(value: int | None) -> float | None:
 
 def began_in_run(process: Process, start: float) -> bool:
     start_us = start * 1_000_000
-    return process.start_us >= start_us - _CLOCK_GRAIN_US and process.end_us >= start_us
+    if process.start_us >= start_us:
+        return True
+    # Just before the start, it is the run's own only if it outlived the second in which the last job ended.
+    return process.start_us >= start_us - _CLOCK_GRAIN_US and process.end_us > start_us + _CLOCK_GRAIN_US
 
 
 def alive_ms(processes: Iterable[Process]) -> int:

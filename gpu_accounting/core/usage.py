@@ -12,6 +12,8 @@ from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.core.runs import Run
 
 WHOLE = 1000  # one GPU, in thousandths: a shard job holds a fraction
+# These describe a run as a whole, and are worked out afresh by `Usage.totals`.
+DERIVED_NOTES = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES, notes.NO_RECORD}
 
 
 class Totals(NamedTuple):
@@ -124,6 +126,17 @@ class Usage(NamedTuple):
         elif detail is Detail.TOTALS:
             nodes = ()
         return self._replace(nodes=nodes, detail=detail)
+
+    def vetted(self, run: Run) -> Usage:
+        """A shard job that delivery could not see to be one may have been given others' processes."""
+        if not self.counted or not run.shared_units or self.saw_allocation:
+            return self
+        unknown = Totals(notes=frozenset({notes.SHARED}))
+        nodes = tuple(
+            node._replace(totals=unknown, gpus=tuple(GpuUsage(gpu.identity, unknown) for gpu in node.gpus))
+            for node in self.nodes
+        )
+        return self._replace(reported=unknown, nodes=nodes)
 
     def silent_nodes(self, run: Run) -> list[str]:
         """The nodes whose records are lacking. A node that held none of the run's GPUs owes none."""

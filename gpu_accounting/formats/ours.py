@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpu_accounting.core import notes
 from gpu_accounting.core.arithmetic import from_thousandths
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
 from gpu_accounting.core.record import known_fields, read_identity, read_processes
 from gpu_accounting.core.runs import Run
-from gpu_accounting.core.usage import WHOLE, Detail, GpuUsage, NodeUsage, Totals, Usage, add
+from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE, Detail, GpuUsage, NodeUsage, Totals, Usage, add
 
 VERSION = 1
-
-# These describe the run as a whole, and are worked out afresh at each merge.
-_DERIVED_NOTES = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES}
 
 
 def encode(usage: Usage, run: Run) -> dict[str, Any]:
@@ -69,7 +65,7 @@ def decode(values: object) -> Usage:
     totals = _decode_totals(fields)._replace(
         milligpus=_thousandths(reported, "gpu_count"),
         gpu_ms=_thousandths(reported, "gpu_seconds"),
-        notes=fields.words("notes") - _DERIVED_NOTES,
+        notes=fields.words("notes") - DERIVED_NOTES,
     )
     nodes = tuple(_decode_node(Fields(node)) for node in fields.items("nodes"))
     return Usage(totals, counted, nodes, detail, reported.flag("saw_allocation"))

@@ -19,7 +19,7 @@ _REPLY_SECONDS = 300
 
 
 def named(
-    ids: Sequence[JobId], clusters: Sequence[str], config: Config, warn: Callable[[str], None] | None = None
+    ids: Sequence[JobId], clusters: Sequence[str], config: Config, warn: Callable[[str], None]
 ) -> list[Summary]:
     numbers = [job_id.number for job_id in ids]
     summaries = []
@@ -28,8 +28,7 @@ def named(
             ledger = Ledger.open(database)
         except LedgerVersionError as error:
             ledger = None
-            if warn:
-                warn(f"only the comments are read: {error}")
+            warn(f"only the comments are read: {error}")
         present = jobtable.clusters(database)
         known = sorted({*present, *(ledger.clusters() if ledger else ())})
         wanted = [name.lower() for name in clusters or ([config.cluster] if config.cluster else ["all"])]

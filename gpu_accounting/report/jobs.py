@@ -52,7 +52,7 @@ def _from_database(
     for problem in config.problems:
         warn(problem)
     try:
-        return database.named(ids, clusters, config)
+        return database.named(ids, clusters, config, warn)
     except SourceError as error:
         raise SourceError(f"{error}, or use --source sacct") from error
 

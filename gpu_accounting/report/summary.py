@@ -50,9 +50,7 @@ def summarise(run: Run, kept: Usage | None = None) -> Summary:
     if kept and kept.counted:
         usage, unreadable = _fuller(run, kept, usage or kept), None
     usage = legacy.supplemented(usage or Usage(), run)
-    if run.shared_units and usage.counted and not usage.saw_allocation:
-        usage = _disowned(usage)
-    return Summary(run, usage, unreadable)
+    return Summary(run, usage.vetted(run), unreadable)
 
 
 def _fuller(run: Run, kept: Usage, commented: Usage) -> Usage:
@@ -62,13 +60,3 @@ def _fuller(run: Run, kept: Usage, commented: Usage) -> Usage:
             if node.node in run.nodes:
                 kept = kept.merge(run, node)
     return commented if commented.counted & ~kept.counted else kept
-
-
-def _disowned(usage: Usage) -> Usage:
-    """Delivery could not see that this was a shard job, so it may have taken other jobs' processes."""
-    unknown = Totals(notes=frozenset({notes.SHARED}))
-    nodes = tuple(
-        node._replace(totals=unknown, gpus=tuple(GpuUsage(gpu.identity, unknown) for gpu in node.gpus))
-        for node in usage.nodes
-    )
-    return usage._replace(reported=unknown, nodes=nodes)

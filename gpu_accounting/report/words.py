@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_accounting.core import hostlist, notes
-from gpu_accounting.core.usage import WHOLE
+from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE
 from gpu_accounting.report.summary import Summary
 
 JUST_ENDED_SECONDS = 300
@@ -22,7 +22,6 @@ _MEANINGS = {
     notes.TRUNCATED: "the figures are lower bounds, because the records of some processes were lost",
     notes.UNSUPPORTED: "what is unknown is something that this GPU or its driver does not measure",
 }
-_OF_THE_RUN = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES, notes.NO_RECORD}
 _NAMED_GPUS = 4
 
 
@@ -69,7 +68,7 @@ def explanations(summary: Summary) -> list[str]:
         sentences.append(
             f"Only {known} of the {summary.run.gpu_count} GPUs are on record, so the others' use is unknown."
         )
-    for code in sorted(totals.notes - _OF_THE_RUN):
+    for code in sorted(totals.notes - DERIVED_NOTES):
         gpus = [(node, gpu.identity.index) for node, gpu in summary.gpus if code in gpu.totals.notes]
         meaning = _MEANINGS.get(code, f"a later release noted {code}")
         if 0 < len(gpus) < len(summary.gpus):

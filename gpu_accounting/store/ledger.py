@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from gpu_accounting.core import notes
 from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.core.runs import Row, Run
-from gpu_accounting.core.usage import Detail, GpuUsage, NodeUsage, Totals, Usage, add
+from gpu_accounting.core.usage import DERIVED_NOTES, Detail, GpuUsage, NodeUsage, Totals, Usage, add
 from gpu_accounting.store import schema
 from gpu_accounting.store.database import Database
 from gpu_accounting.store.jobtable import batches
@@ -22,8 +22,6 @@ from gpu_accounting.store.schema import FINAL, MISSING, devices, nodes, processe
 _ROW_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "comment"]
 _INSERT_ROWS = 2000
 _LARGEST = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
-# These describe the run as a whole, and are worked out afresh at each write.
-_DERIVED_NOTES = {notes.DETAIL_DROPPED, notes.MISSING_GPUS, notes.MISSING_NODES, notes.NO_RECORD}
 _ENTRIES = sa.select(runs, sources.c.slurm_rows).join_from(runs, sources, sources.c.run_id == runs.c.run_id)
 
 
@@ -312,7 +310,7 @@ def _read_entry(row: sa.Row[Any]) -> Entry:
     rows = (Row(**{key: v[key] for key in _ROW_FIELDS if key in v}) for v in json.loads(row.slurm_rows))
     totals = _totals(row)
     reported = totals._replace(
-        milligpus=row.reported_milligpus, gpu_ms=row.reported_gpu_ms, notes=totals.notes - _DERIVED_NOTES
+        milligpus=row.reported_milligpus, gpu_ms=row.reported_gpu_ms, notes=totals.notes - DERIVED_NOTES
     )
     usage = Usage(reported, int(row.reported_nodes, 16), (), Detail(row.detail), bool(row.saw_allocation))
     return Entry(row.run_id, Run(tuple(rows)), usage)

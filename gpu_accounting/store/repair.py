@@ -7,11 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpu_accounting.core import notes
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, SourceError
 from gpu_accounting.core.runs import Run, chain
-from gpu_accounting.core.usage import Detail, GpuUsage, Totals, Usage
+from gpu_accounting.core.usage import Detail, Usage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import legacy, styles
 from gpu_accounting.store import jobtable
@@ -115,15 +114,7 @@ def _commented(run: Run) -> Usage:
     usage = comments.read(run.last.comment) or Usage()
     if usage.counted >> len(run.nodes) or not {node.node for node in usage.nodes} <= set(run.nodes):
         raise FormatError("its comment counts nodes that the run did not have")
-    if not usage.counted or not run.shared_units or usage.saw_allocation:
-        return usage
-    # Delivery could not see that this was a shard job, so it may have taken other jobs' processes.
-    unknown = Totals(notes=frozenset({notes.SHARED}))
-    nodes = tuple(
-        node._replace(totals=unknown, gpus=tuple(GpuUsage(gpu.identity, unknown) for gpu in node.gpus))
-        for node in usage.nodes
-    )
-    return usage._replace(reported=unknown, nodes=nodes)
+    return usage.vetted(run)
 
 
 def _rebuilt(text: str, run: Run, kept: Usage, style: str) -> str:

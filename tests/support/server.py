@@ -34,6 +34,8 @@ class Server:
             f"--datadir={self.directory / 'data'}",
             f"--user={getpass.getuser()}",
         ]
+        # A server that starts deletes the temporary tables that it finds, whoever made them.
+        self._common.append(f"--tmpdir={self.directory}")
         self._options = list(options)
         self._process = None
 
