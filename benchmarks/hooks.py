@@ -165,8 +165,7 @@ def main():
                 bench.theirs()
                 bench.ours(FULL, history=126)
                 bench.without_gpus()
-            with server.stopped():
-                for _ in range(options.rounds):
+                with server.stopped():
                     bench.ours(DOWN, up=False)
 
     ms = {name: statistics.median(sample[0] for sample in found) for name, found in bench.samples.items()}

@@ -304,10 +304,11 @@ def test_inside_the_jobs_cgroup_the_epilog_starts_no_flush(host, mocker):
     start = mocker.patch.object(hook, "_start_flush")
     mocker.patch.dict(os.environ, host.environment)
     config = Config("", state_dir=host.spool.directory, forward_dir="/nonexistent")
+    host.spool.add(samples.record())
     for step, flushes in [("job_7/step_extern/slurm", 0), ("system", 1)]:
         mocker.patch("gpu_accounting.files.read", return_value=f"0::/slurmstepd.scope/{step}".encode())
-        hook._keep(samples.record(), config, [])
-        assert (len(host.spool.entries(spool.WAITING)), start.call_count) == (1, flushes)
+        hook._start_flushes(config)
+        assert start.call_count == flushes
 
 
 def test_a_damaged_prolog_file_makes_an_epilog_alone(node):

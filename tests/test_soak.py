@@ -16,6 +16,7 @@ pytestmark = pytest.mark.xdist_group("soak")
 JOBS = int(os.environ.get("SOAK_JOBS", "60"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 SLURM = os.environ.get("SOAK_SLURM", "24.11")
+ISOLATION = os.environ.get("SOAK_ISOLATION", "OFF")  # as Slurm's manual requires
 CONTROL = os.environ.get("SOAK_CONTROL") == "1"
 
 # What slurmdbd is told when it meets another writer: a changed row, a lock wait timeout, a deadlock.
@@ -24,7 +25,7 @@ CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
 
 @pytest.fixture(scope="module")
 def soak(wheel, can_run_cluster):
-    with cluster_for(SLURM, wheel) as cluster:
+    with cluster_for(SLURM, wheel, ISOLATION) as cluster:
         made = Soak(cluster, SEED, JOBS, deliver=not CONTROL)
         began = time.monotonic()
         made.run()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 from gpu_accounting import files
 from gpu_accounting.core import config as configs
@@ -22,7 +24,8 @@ from gpu_accounting.spool import Spool, spools
 _WRITING_SECONDS = 1.0
 
 
-def main() -> int:
+def main() -> NoReturn:
+    gc.disable()  # nothing here lives long enough to need it
     started = time.monotonic() - _seconds_in_front()
     config = configs.load(os.environ)
     problems = list(config.problems)
@@ -36,7 +39,7 @@ def main() -> int:
         problems.append(f"internal error: {error!r}")
     if problems:
         _log(config, problems)  # last, since syslog can block
-    return 0
+    os._exit(0)  # every file is closed, and the interpreter's own tidying takes a tenth of the time
 
 
 def _run(config: Config, started: float, problems: list[str]) -> None:
@@ -56,8 +59,11 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
 
     if context == "prolog_slurmd":
         recorder.prolog(job, read, state)
-    else:
+        return
+    try:
         recorder.epilog(job, read, state, lambda record: _keep(record, config, problems))
+    finally:
+        _start_flushes(config)
 
 
 def _keep(record: Record, config: Config, problems: list[str]) -> None:
@@ -72,12 +78,15 @@ def _keep(record: Record, config: Config, problems: list[str]) -> None:
     except OSError as error:
         problems.append(f"cannot spool the record: {error}; trying {overflow.directory}")
         overflow.add(record)
+
+
+def _start_flushes(config: Config) -> None:
     if (config.database or config.forward_dir) and not _inside_the_job():
-        for holder in (spool, overflow):
+        for spool in spools(config.state_dir):
             # A flush that holds the claim looks at the spool once more after it lets go.
-            if holder.wants_flush() and (claim := holder.claim()) is not None:
+            if spool.wants_flush() and (claim := spool.claim()) is not None:
                 os.close(claim)
-                _start_flush(config, holder)
+                _start_flush(config, spool)
 
 
 def _inside_the_job() -> bool:
@@ -103,6 +112,7 @@ def _start_flush(config: Config, spool: Spool) -> None:
             for descriptor in (0, 1, 2):
                 os.dup2(null, descriptor)
             os.closerange(3, 1024)
+            time.sleep(0.1)  # or starting Python takes the CPU from the hook, for which the node is waiting
             os.execve(command[0], command, {**os.environ, "GPU_ACCOUNTING_CONFIG": config.path})
         finally:
             os._exit(1)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import select
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -88,6 +89,7 @@ class Probe(NamedTuple):
                 pipe.flush()
 
             try:
+                _defer_ctypes_util()
                 from gpu_accounting.node.gres import Layout
                 from gpu_accounting.node.survey import Inventory, survey
 
@@ -107,6 +109,20 @@ class Probe(NamedTuple):
                 send("failure", str(error) or repr(error))
         finally:
             os._exit(0)
+
+
+def _defer_ctypes_util() -> None:
+    """pynvml imports find_library and never calls it. What that pulls in takes as long as pynvml itself."""
+
+    def find_library(name: str) -> str | None:
+        del sys.modules["ctypes.util"]
+        from ctypes import util
+
+        return util.find_library(name)
+
+    deferred = type(sys)("ctypes.util")
+    vars(deferred)["find_library"] = find_library
+    sys.modules.setdefault("ctypes.util", deferred)
 
 
 def _unanswered(devices: Sequence[str], note: str, problem: str) -> list[Snapshot]:

@@ -33,6 +33,7 @@ class Visit(NamedTuple):
 class NodeState:
     def __init__(self, state_dir: str, job: Job) -> None:
         self._state_dir = state_dir
+        self._directories: dict[str, str] = {}
         self._prefix = f"{files.safe_name(job.cluster)}.{files.safe_name(job.node)}."
         # A reboot ends every run and empties the driver, so nothing from before it is believed.
         self._boot = _read_proc("/proc/sys/kernel/random/boot_id").strip()
@@ -83,7 +84,10 @@ class NodeState:
         return children
 
     def _directory(self, kind: str) -> str:
-        return files.own_directory(os.path.join(files.own_directory(self._state_dir), kind))
+        if kind not in self._directories:
+            parent = files.own_directory(self._state_dir)
+            self._directories[kind] = files.own_directory(os.path.join(parent, kind))
+        return self._directories[kind]
 
     def _path(self, kind: str, key: str) -> str:
         return os.path.join(self._directory(kind), self._prefix + key)
@@ -95,6 +99,7 @@ class NodeState:
     def _write(self, kind: str, key: str, visit: Visit) -> None:
         values: dict[str, Any] = {"v": _VERSION, "boot": self._boot, **visit._asdict()}
         values["snapshots"] = list(map(snapshots.encode, visit.snapshots))
+        files.remove(self._path(kind, key))  # a rename over a file makes ext4 write to disk at once
         files.write(self._path(kind, key), json.dumps(values).encode())
 
     def _read_all(self, kind: str) -> list[Visit]:

@@ -20,7 +20,7 @@ from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITI
 
 SPREAD_SECONDS_PER_NODE = 0.03
 _SPREAD_LIMIT_SECONDS = 300
-_FIRST_SECONDS = 0.3  # slurmdbd has usually stored the job's end by then
+_FIRST_SECONDS = 0.2  # slurmdbd has usually stored the job's end by then
 _RETRY_LIMIT_SECONDS = 30
 _GIVE_UP_SECONDS = 300  # the timer and the next job's Epilog take over
 _RECHECK_SECONDS = 15  # jobstats overwrites the comment about 5 s after the end

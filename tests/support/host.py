@@ -111,13 +111,13 @@ class Host:
         pids = []
         for entry in Path("/proc").glob("[0-9]*"):
             try:
-                words = (entry / "cmdline").read_bytes().split(b"\0")
+                ours = (
+                    os.fsencode(f"GPU_ACCOUNTING_CONFIG={self.config}\0") in (entry / "environ").read_bytes()
+                )
+                if ours and os.getsid(int(entry.name)) == int(entry.name):
+                    pids.append(int(entry.name))
             except OSError:
                 continue
-            if b"gpu_accounting.store.courier" in words and words[-2].startswith(
-                bytes(self.directory) + b"/"
-            ):
-                pids.append(int(entry.name))
         return pids
 
     def close(self):

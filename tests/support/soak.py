@@ -37,13 +37,14 @@ exec {_FRONT}
 """
 
 
-def cluster_for(slurm, wheel):
+def cluster_for(slurm, wheel, isolation):
     hooks = project_file("slurm/hooks.conf", "lab").replace(_FRONT, "/etc/slurm/witness")
     return Cluster(
         slurm,
         wheel=wheel,
         files={"hooks.conf": hooks, "witness": _WITNESS},
         slurmdbd_conf=["CommitDelay=1"],
+        mariadb_conf=[f"loose_innodb_snapshot_isolation = {isolation}"],
         # slurmctld's own list of runs, which does not pass through slurmdbd.
         slurm_conf=[
             "JobCompType=jobcomp/filetxt",
