@@ -13,6 +13,7 @@ from .support import server as servers
 from .support.host import Host
 from .support.slurmdb import SlurmDb
 
+pytest.register_assert_rewrite("tests.support.jobs")
 settings.register_profile(
     "seeded",
     derandomize=True,
