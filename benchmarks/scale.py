@@ -20,7 +20,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from random import uniform
 
 import sqlalchemy as sa
 from harness import site
@@ -131,10 +130,11 @@ def deliver_together(config, spools, at_once=FLUSHES_PER_PROCESS):
             if not waiting:
                 finished.set()
         delivered_at = time.time()
-        # The early nodes' second looks compete with the late nodes' deliveries.
-        if not finished.wait(courier._RECHECK_SECONDS + uniform(0, plan.spread)):
+        # The early nodes' second looks may compete with the late nodes' deliveries.
+        plan.recheck(time.monotonic())
+        if not finished.wait(plan.due - time.monotonic()):
             with running:
-                flush.these([Entry(DELIVERED, entry.name)])
+                flush.these([plan.entry])
         return delivered_at, tries
 
     with ThreadPoolExecutor(len(spools)) as pool:

@@ -292,7 +292,7 @@ def test_the_nodes_of_a_large_job_spread_their_first_tries(host):
     courier.random.seed(1)
     dues = sorted(courier.first_plan(host.spool, entry, 0).due for _ in range(200))
     assert 0 < dues[0] < 2
-    assert 28 < dues[-1] < 31
+    assert 38 < dues[-1] < 41
 
 
 def test_the_detached_flush_repairs_an_overwrite_and_then_leaves(host, db, mocker):

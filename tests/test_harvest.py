@@ -60,10 +60,17 @@ def test_with_the_nodes_clock_unknown_a_process_from_just_before_the_start_is_no
 
 
 @pytest.mark.parametrize(
-    ("begins", "seconds", "own"), [(0, 0.1, True), (-0.5, 100, True), (-0.5, 1.2, False), (-2, 100, False)]
+    ("begins", "seconds", "own", "doubtful"),
+    [
+        (0.1, 1, 1, False),
+        (-0.5, 100, 1, False),
+        (-0.5, 1.2, 0, False),
+        (-2, 100, 0, False),
+        (0.1, 0.5, 0, True),
+    ],
 )
-def test_an_epilog_alone_tells_a_clock_that_is_a_little_behind_from_the_last_jobs_process(
-    begins, seconds, own
-):
-    found = harvest(snapshot(END, process(begins=begins, seconds=seconds)), None, None, START)
-    assert len(found.processes) == own
+@pytest.mark.parametrize("start", [START, None], ids=["on the node", "at delivery"])
+def test_an_epilog_alone_takes_only_what_cannot_be_the_last_jobs(start, begins, seconds, own, doubtful):
+    found = harvest(snapshot(END, process(begins=begins, seconds=seconds)), None, None, start)
+    [measured] = measure_node(record(found), run()).gpus
+    assert (measured.process_count, "truncated" in measured.totals.notes) == (own, doubtful)

@@ -48,7 +48,7 @@ def audit(soak):
         "wrong figures": made.wrong,
         "records never made, since Slurm told neither hook of a GPU": made.untold,
         "records without energy, since Slurm told only the Epilog": made.no_energy,
-        "processes that such a record took from a job with none": made.strays,
+        "processes of its first second that such a record left out, as truncated": made.doubtful,
         "records set aside": made.aside,
         "records still waiting": [name for names in made.waiting.values() for name in names],
         "nodes taken out of use, other than by hand": soak.drains,

@@ -35,11 +35,14 @@ def from_thousandths(value: int | None) -> float | None:
 
 
 def began_in_run(process: Process, start: float) -> bool:
+    """Slurm's start is a whole second, at some point in which the last job's processes had all ended."""
     start_us = start * 1_000_000
-    if process.start_us >= start_us:
-        return True
-    # Just before the start, it is the run's own only if it outlived the second in which the last job ended.
-    return process.start_us >= start_us - _CLOCK_GRAIN_US and process.end_us > start_us + _CLOCK_GRAIN_US
+    return process.start_us >= start_us - _CLOCK_GRAIN_US and process.end_us >= start_us + _CLOCK_GRAIN_US
+
+
+def may_be_of_run(process: Process, start: float) -> bool:
+    """One that began and ended within that second is this run's or the last one's."""
+    return process.start_us >= start * 1_000_000 and not began_in_run(process, start)
 
 
 def alive_ms(processes: Iterable[Process]) -> int:

@@ -70,10 +70,11 @@ def _since(gpu: GpuRecord, start: float, clock_offset: float | None) -> GpuRecor
         return gpu._replace(processes=None, notes=gpu.notes | {notes.SHARED})
     # The driver evicts in order of exit, so an older record that survives proves that ours all did.
     complete = any(process.end_us < start * 1_000_000 for process in gpu.processes)
-    return gpu._replace(
-        processes=tuple(process for process in gpu.processes if arithmetic.began_in_run(process, start)),
-        notes=gpu.notes - {notes.TRUNCATED} if complete and notes.NVML_ERROR not in gpu.notes else gpu.notes,
-    )
+    found = gpu.notes - {notes.TRUNCATED} if complete and notes.NVML_ERROR not in gpu.notes else gpu.notes
+    if any(arithmetic.may_be_of_run(process, start) for process in gpu.processes):
+        found |= {notes.TRUNCATED}
+    own = tuple(process for process in gpu.processes if arithmetic.began_in_run(process, start))
+    return gpu._replace(processes=own, notes=found)
 
 
 def _is_shared(gpu: GpuRecord, record: Record, run: Run) -> bool:

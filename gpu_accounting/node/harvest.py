@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_accounting.core import notes
-from gpu_accounting.core.arithmetic import began_in_run
+from gpu_accounting.core.arithmetic import began_in_run, may_be_of_run
 from gpu_accounting.core.record import GpuRecord, Identity, Process
 from gpu_accounting.node.snapshot import Snapshot
 
@@ -75,9 +75,11 @@ def _processes(
         # What still ran at that Epilog may be this run's, if Slurm told it of the wrong GPUs.
         seen = {process.key for process in previous.finished}
     new = [process for process in now.processes if process.key not in seen]
+    doubtful = False
     if prolog is not None and (before is not prolog or prolog.incomplete):
         new = [process for process in new if process.start_us >= prolog.at * 1_000_000]
     elif prolog is None and start is not None:
+        doubtful = any(may_be_of_run(process, start) for process in new)
         new = [process for process in new if began_in_run(process, start)]
     if (now.mps_servers | (prolog.mps_servers if prolog else frozenset())) - {process.pid for process in new}:
         raise _Unknown(notes.SHARED)  # the driver charges all work to a server that is older than the run
@@ -95,7 +97,7 @@ def _processes(
         else set()
     )
     survivors = {process.key for process in now.finished} - {process.key for process in new} - outlived
-    return tuple(new), not now.incomplete and (not buffer_full or bool(survivors))
+    return tuple(new), not now.incomplete and not doubtful and (not buffer_full or bool(survivors))
 
 
 def _counter_fell(before: Snapshot, now: Snapshot) -> bool:

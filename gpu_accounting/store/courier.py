@@ -18,7 +18,7 @@ from gpu_accounting.core import config as configs
 from gpu_accounting.core.errors import FormatError, GpuAccountingError
 from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool
 
-SPREAD_SECONDS_PER_NODE = 0.03
+SPREAD_SECONDS_PER_NODE = 0.04  # a little over what one delivery, with its TLS handshake, costs a server
 _SPREAD_LIMIT_SECONDS = 300
 _FIRST_SECONDS = 0.2  # slurmdbd has usually stored the job's end by then
 _RETRY_LIMIT_SECONDS = 30
@@ -43,6 +43,11 @@ class Plan:
         self.due = now + random.uniform(0.5, 1.5) * self.delay + random.uniform(0, self.spread / 8)
         self.delay = min(2 * self.delay, _RETRY_LIMIT_SECONDS)
         return now < self.give_up
+
+    def recheck(self, now: float) -> None:
+        """Look again once the job's other nodes have had their turn."""
+        self.entry = Entry(DELIVERED, self.entry.name)
+        self.due = now + _RECHECK_SECONDS + random.uniform(self.spread, 2 * self.spread)
 
 
 def first_plan(spool: Spool, entry: Entry, now: float) -> Plan:
@@ -102,8 +107,7 @@ class Courier:
             name = plan.entry.name
             outcome = outcomes.get(plan.entry)
             if outcome and outcome.shelf == DELIVERED and not outcome.reason and config.database:
-                plan.entry = Entry(DELIVERED, name)
-                plan.due = now + _RECHECK_SECONDS + random.uniform(0, plan.spread)
+                plan.recheck(now)
             elif not (outcome and outcome.shelf == WAITING and plan.retry(now)):
                 del self._plans[name]
                 if outcome and outcome.shelf == WAITING:

@@ -57,7 +57,7 @@ class Audit:
         self.lost, self.twice, self.wrong, self.rows_lost, self.rolled_back = [], [], [], [], []
         self.untold = []  # records that no hook could make
         self.no_energy = []
-        self.strays = []
+        self.doubtful = []
         self.aside = [f"{node}: {name}" for node in NODES for name in _shelf(cluster, node, "aside")]
         self.waiting = {node: _shelf(cluster, node, "waiting") for node in NODES}
         rows, ledger = _sacct(cluster), _ledger(cluster)
@@ -93,7 +93,16 @@ class Audit:
         printed = [load for load in self.loads[run] if load.node in told]
         self.untold += [f"{run} on {node}" for node in row.nodes if node not in told]
         self.no_energy += [f"{run} on {node}" for node in told if "prolog_slurmd" not in told[node]]
-        printed += self._strays(run, entries)
+        # An Epilog with no Prolog goes by Slurm's start time, and leaves out what ended within that second.
+        blind = {node for node in told if "prolog_slurmd" not in told[node]}
+        doubtful = [
+            load
+            for load in printed
+            if load.node in blind
+            and load.start_us + 1000 * (load.milliseconds or 10**6) < (run[1] + 1) * 10**6
+        ]
+        self.doubtful += [f"{run}: {load}" for load in doubtful]
+        printed = [load for load in printed if load not in doubtful]
         self.counts["records"] += len(told)
         self.counts["processes"] += len(printed)
         comments = [_from_comment(row.comment)] if row.comment else []
@@ -108,25 +117,7 @@ class Audit:
             elif row.shards:
                 self._check_shard(name, row, found[0])
             else:
-                self._check_gpus(name, row, told, printed, found[0])
-
-    def _strays(self, run, entries):
-        """An Epilog with no Prolog goes by Slurm's start time, which is good to a second.
-
-        So it may take a process of that second from the GPU's last job, if that job has no record.
-        """
-        blind = {node for node, hooks in self.told[run].items() if "prolog_slurmd" not in hooks}
-        stored = {process[:4]: process for entry in entries for process in entry.processes}
-        strays = [
-            stored[load[:4]]
-            for other, printed in (self.loads.items() if blind else ())
-            for load in printed
-            if load.node in blind - set(self.told[other])
-            and load[:4] in stored
-            and abs(load.start_us / 1e6 - run[1]) <= 1
-        ]
-        self.strays += [f"{run}: {stray}" for stray in strays]
-        return strays
+                self._check_gpus(name, row, told, printed, found[0], bool(doubtful))
 
     def _check_shard(self, name, row, stored):
         share = row.shards / SHARDS_PER_GPU
@@ -134,7 +125,7 @@ class Audit:
         if (stored.totals, stored.notes, stored.processes) != (expected, {"shared"}, []):
             self.wrong.append(f"{name}: expected {expected} and the note shared, found {stored}")
 
-    def _check_gpus(self, name, row, told, printed, stored):
+    def _check_gpus(self, name, row, told, printed, stored, doubtful):
         if len(stored.gpus) > row.gpus or len(set(stored.processes)) < len(stored.processes):
             self.twice.append(f"{name}: a GPU or a process is repeated in {stored}")
             return
@@ -160,6 +151,10 @@ class Audit:
         expected = dict(zip(TOTALS, (row.gpus, row.gpus * seconds, measured * seconds, busy, peak)))
         notes = {"no_prolog" for hooks in told.values() if "prolog_slurmd" not in hooks}
         notes |= {"missing_nodes" for node in row.nodes if node not in told}
+        if doubtful or (
+            notes >= {"no_prolog"} and "truncated" in stored.notes
+        ):  # of its own, or the last job's
+            notes.add("truncated")
         # Each GPU's busy time is rounded to a millisecond.
         slack = {**dict.fromkeys(TOTALS, 0), "busy_seconds": 0.001 * row.gpus}
         totals = stored.totals
