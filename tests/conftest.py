@@ -3,14 +3,18 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 from harness import cluster, standin
 from hypothesis import HealthCheck, settings
 
+from gpu_accounting.formats import sacct
+
 from .support import server as servers
 from .support.host import Host
+from .support.reports import Reporter
 from .support.slurmdb import SlurmDb
 
 pytest.register_assert_rewrite("tests.support.jobs")
@@ -58,6 +62,27 @@ def built(tmp_path_factory):
 def host(tmp_path):
     with contextlib.closing(Host(tmp_path / "host")) as made:
         yield made
+
+
+@pytest.fixture
+def in_zone():
+    """A function that sets this process's time zone, which is UTC until then."""
+
+    def use(zone):
+        patch.setenv("TZ", zone)
+        time.tzset()
+        sacct._hour.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        use("UTC")
+        yield use
+    time.tzset()
+
+
+@pytest.fixture
+def report(host, monkeypatch, capsys, in_zone):
+    monkeypatch.setenv("LC_ALL", "C")
+    return Reporter(host, monkeypatch, capsys)
 
 
 @pytest.fixture

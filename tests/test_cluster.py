@@ -1,6 +1,7 @@
 """From sbatch to gpu-report and SQL on real Slurm, against what gpu-load says that it did."""
 
 import json
+import time
 
 import pytest
 from harness.cluster import Cluster
@@ -247,6 +248,60 @@ def test_a_user_who_asks_for_the_database_is_told_what_to_do(cluster):
         3,
         "gpu-report: cannot read /etc/slurm/record_gpu_usage.conf: permission denied;"
         " run as root, or use --source sacct\n",
+    )
+
+
+def test_gpu_hours_agree_with_sreport_and_between_sources(cluster):
+    """Jobs that ran in this cluster are moved back into finished hours, the only ones that sreport knows."""
+    table = f"`{cluster.name.lower()}_job_table`"
+    hour = int(time.time()) // 3600 * 3600 - 3 * 3600
+    spans = {
+        "-N2 --gres=gpu:a100:2": (-900, 1200),
+        "--gres=gpu:1": (3000, 9000),
+        "--gres=gpu:3 -wn1": (100, 700),
+    }
+    jobs = [cluster.sbatch(*options.split(), script="true", user="bob") for options in spans]
+    for job, (start, end) in zip(jobs, spans.values()):
+        reported(cluster, job)
+        times = f"time_submit = {hour + start}, time_eligible = {hour + start}, time_start = {hour + start}"
+        cluster.sql(
+            f"UPDATE {table} SET {times}, time_end = {hour + end}, admin_comment = NULL WHERE id_job = {job}"
+        )
+    cluster.sql(
+        f"UPDATE `{cluster.name.lower()}_event_table` SET time_start = {hour - 7200} WHERE time_end = 0"
+    )
+    start, end = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(hour + later)) for later in (0, 7200))
+    cluster.run("ctl", ["sacctmgr", "-i", "rollup", start, end])
+
+    usage = "sreport -nP -t seconds -T gres/gpu cluster UserUtilizationByAccount format=Login,Used"
+    usage += f" start={start} end={end}"
+    wanted = 4 * 1200 + 1 * (7200 - 3000) + 3 * 600
+    assert cluster.run("ctl", usage).stdout.split() == [f"bob|{wanted}"]
+    for user in ("bob", "root"):
+        done = cluster.run("ctl", f"gpu-report -S {start} -E {end} --group-by user --format json", user)
+        [group] = json.loads(done.stdout)["groups"]
+        assert (group["user"], group["jobs"], round(group["gpu_hours"] * 3600)) == ("bob", 3, wanted)
+    assert cluster.run("ctl", f"gpu-report -S {start} -E {end}", "alice", check=False).returncode == 1
+
+
+def test_a_list_has_what_sacct_selects_and_gpu2csv_each_process(cluster):
+    options = ["--gres=gpu:1", "--exclusive", "-w", "n1", "-J", "listed"]
+    jobs = [cluster.sbatch(*options, script=f"{load(70)}; exit {status}") for status in (0, 1)]
+    runs = [finished(cluster, job) for job in jobs]
+    for choice in ["", "-s F", "-N n2", "-A biology", "-u alice -r gpu -s CD,TO"]:
+        window = f"--name listed -S now-1hours -E now+1minutes {choice}"
+        theirs = cluster.run("ctl", f"sacct -nXPD -o JobID {window}", "alice").stdout.split()
+        for user in ("alice", "root"):
+            done = cluster.run("ctl", f"gpu-report --format csv -o job {window}", user, check=False)
+            assert done.stdout.split()[1:] == theirs, choice
+    piped = cluster.run("ctl", f"sacct -P -j {jobs[0]} -o ALL | gpu-report --source - --format json", "alice")
+    assert json.loads(piped.stdout)["jobs"] == runs[:1]
+
+    [asked] = loads(cluster.output(jobs[0]))
+    serial = runs[0]["gpus"][0]["serial"]
+    assert (
+        f"alice,{jobs[0]},{asked.pid},1000,70,{serial},1024.0,0"
+        in cluster.run("ctl", "gpu2csv -s 2020-01-01").stdout
     )
 
 

@@ -11,10 +11,24 @@ def test_the_demo_needs_nothing_and_each_command_that_it_prints_works(host):
     assert "simulated" in done.stdout
 
     commands = [line for line in done.stdout.splitlines() if line.startswith(f"{BIN}/gpu-report ")]
-    outputs = [subprocess.check_output(["/bin/sh", "-c", command], env={}, text=True) for command in commands]
-    wanted = ["PID", '"jobs"', "run 2 of 2", "Job 1236_2", "n2 has not reported", "lower bounds"]
+    outputs = [
+        subprocess.check_output(["/bin/sh", "-c", command], env={}, cwd=host.directory, text=True)
+        for command in commands
+    ]
+    wanted = [
+        "PID",
+        '"jobs"',
+        "run 2 of 2",
+        "Job 1236_2",
+        "n2 has not reported",
+        "lower bounds",
+        "1236_[x4]",
+        "CO2",
+        "",
+    ]
     assert [words in output for words, output in zip(wanted, outputs)] == [True] * len(wanted)
 
+    assert "<svg" in (host.directory / "gpu.html").read_text()
     [run] = json.loads(outputs[1])["jobs"]
     # Three GPUs from 2 % into the run at 93, 88 and 14 %, and one more process at 9 % for 60 % of it.
     assert run["utilization"] == round((0.98 * (93 + 88 + 14) + 0.6 * 9) / 4, 2)

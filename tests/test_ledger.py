@@ -9,6 +9,7 @@ import pytest
 from gpu_accounting.core import config as configs
 from gpu_accounting.core import jobids
 from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.site import Site
 from gpu_accounting.report import database as reports
 from gpu_accounting.report import document
 from gpu_accounting.spool import DELIVERED, WAITING
@@ -52,7 +53,7 @@ def deliver(db, *records, **options):
 
 def report(db, job=1234, user=None):
     found = reports.named(jobids.parse([str(job)]), [], settings(db, user), print)
-    return json.loads(document.render(found))["jobs"]
+    return json.loads(json.dumps(document.jobs(found, Site())))["jobs"]
 
 
 def mend(db, **options):

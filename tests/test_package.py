@@ -43,6 +43,8 @@ def test_every_command_works_from_a_fresh_installation(wheel, node, tmp_path, or
     assert "A100" in output("gpu-accounting", "run", "true")
     assert "Nothing waits" in output("gpu-accounting", "flush", "--status")
     assert "CREATE TABLE" in output("gpu-accounting", "init-db", "--print")
+    assert "<style>" in output("sh", "-c", f"{pasted} --format html")
+    assert output("sh", "-c", "gpu2csv -i </dev/null").startswith("user,jobid")
     node.hook("epilog", front=venv / "bin/record_gpu_usage")
     assert node.records()[0].gpus[0].processes == ()
     shipped = venv / "share/gpu-accounting"

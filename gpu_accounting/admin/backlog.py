@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError
-from gpu_accounting.report import table, units
+from gpu_accounting.report import text, units
 from gpu_accounting.spool import ASIDE, WAITING, Spool, spools
 
 if TYPE_CHECKING:
@@ -65,6 +65,6 @@ def describe(config: Config) -> str:
                 rows.append([state, age, entry.name, spool.reason(entry) or "no flush has tried it yet"])
     if not rows:
         return f"Nothing waits in {config.state_dir}, and nothing is set aside."
-    return table.grid(
+    return text.grid(
         ["State", "Age", "Record", "Reason"], [list(map(units.plain, row)) for row in rows], "lrll"
     )

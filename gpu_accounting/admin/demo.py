@@ -13,9 +13,13 @@ from pathlib import Path
 
 from gpu_accounting.admin.simulation import CLUSTER, Load, Plan, Simulation
 from gpu_accounting.core import config as configs
+from gpu_accounting.core import site as sites
 from gpu_accounting.core.errors import SourceError, UsageError
 from gpu_accounting.core.jobids import JobId
-from gpu_accounting.report import jobs, table
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.report import text
+from gpu_accounting.report.request import Request
+from gpu_accounting.report.sources import Source
 from gpu_accounting.spool import DELIVERED, Spool
 from gpu_accounting.store import database, schema
 from gpu_accounting.store.flush import Flush
@@ -31,17 +35,33 @@ _SHOWN = Plan(
     2 * _HOUR,
     [Load(0, 93, 61440, 0.02), Load(1, 88, 60928, 0.02), Load(2, 14, 3277, 0.02), Load(2, 9, 2150, 0.3, 0.9)],
 )
+_SITE = """[RATES]
+currency = EUR
+default = 2
+2g.10gb = 0.5
+[ENERGY]
+co2_grams_per_kwh = 350
+[GPUS]
+2g.10gb = 10
+a100 = 40
+"""
 _TOUR = [
-    ("its processes", "1234 --processes"),
-    ("the same as JSON", "1234 --format json"),
-    ("a job that was requeued", "1235"),
-    ("one task of an array", "1236_2"),
-    ("two nodes, of which one never reported", "1240"),
-    ("a MIG slice, and more processes than the driver keeps", "1241,1242"),
+    ("its processes", "--job 1234 --processes"),
+    ("the same as JSON", "--job 1234 --format json"),
+    ("a job that was requeued", "--job 1235"),
+    ("one task of an array", "--job 1236_2"),
+    ("two nodes, of which one never reported", "--job 1240"),
+    ("a MIG slice, and more processes than the driver keeps", "--job 1241,1242"),
+    ("the last two days' jobs", "-a -S now-2days"),
+    ("where three weeks' GPU-hours went", "-a -S now-3weeks --group-by user"),
+    (
+        "the same with charts, in a file for a browser",
+        "-a -S now-3weeks --group-by user --format html > gpu.html",
+    ),
 ]
 
 
-def tour(directory: Path | None, style: table.Style) -> str:
+def tour(directory: Path | None, style: text.Style) -> str:
     directory = (directory or Path(tempfile.mkdtemp(prefix="gpu-accounting-demo-"))).resolve()
     directory.mkdir(parents=True, exist_ok=True)
     if any(directory.iterdir()):
@@ -64,16 +84,17 @@ def tour(directory: Path | None, style: table.Style) -> str:
     for outcome in Flush(config, spool).everything():
         if outcome.shelf != DELIVERED:
             raise SourceError(f"the demo could not deliver {outcome.entry.name}: {outcome.reason}")
-    report = jobs.collect([JobId(_SHOWN_JOB)], "db", [], config, print)
-    command = shlex.join([_gpu_report(), "--config", str(path), "--job"])
+    (directory / sites.FILE_NAME).write_text(_SITE)
+    report = Request(Selection(), sites.parse(_SITE), [JobId(_SHOWN_JOB)], style=style).answer(
+        Source("db", config, print)
+    )
+    command = shlex.join([_gpu_report(), "--config", str(path)])
     introduction = (
         f"This is a demo: jobs {_FIRST_JOB} to {last_job}, their users and their GPUs are simulated."
         " They were recorded and delivered as real ones are, into SQLite."
     )
     commands = "\n".join(f"# {what}\n{command} {options}" for what, options in _TOUR)
-    return "\n\n".join(
-        [table.paragraph(introduction), table.render(report.runs, style), "Try these:", commands]
-    )
+    return "\n\n".join([text.paragraph(introduction), report.output, "Try these:", commands])
 
 
 def _gpu_report() -> str:

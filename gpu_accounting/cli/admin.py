@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import click
 
 from gpu_accounting.cli import shell
-from gpu_accounting.report import table
+from gpu_accounting.report import text, views
 
 
 @click.group("gpu-accounting", context_settings=shell.SETTINGS, invoke_without_command=True)
@@ -31,7 +32,7 @@ def demo(directory: Path | None) -> None:
     """Record simulated jobs, and show one. Needs no Slurm, GPU or root."""
     from gpu_accounting.admin import demo as demos
 
-    print(demos.tour(directory, table.Style(shell.takes_unicode())))
+    print(demos.tour(directory, shell.style()))
 
 
 @command.command(context_settings={"allow_interspersed_args": False})
@@ -45,7 +46,7 @@ def run(enable_accounting: bool, processes: bool, words: tuple[str, ...]) -> int
     from gpu_accounting.admin import run as runs
 
     summary, status = runs.measure(words, enable_accounting, shell.warn)
-    print("\n" + table.run_block("Command", summary, table.Style(shell.takes_unicode(), processes)))
+    print("\n" + text.terminal(views.run("Command", summary, [], processes=processes), shell.style()))
     return status
 
 
@@ -116,6 +117,29 @@ def repair(days: float, clusters: str, config_path: str | None) -> int:
         f" {done.unreported} entered as never reported"
     )
     return os.EX_TEMPFAIL if done.problems else 0
+
+
+@command.command("import")
+@click.option("-M", "--clusters", metavar="NAMES", default="", help="Only these clusters. [default: all]")
+@shell.config_option
+def import_(clusters: str, config_path: str | None) -> int:
+    """Copy every job's comment into the ledger: ours, the IU script's and jobstats'.
+
+    It changes no comment, and can be stopped and run again.
+    """
+    from gpu_accounting.store.repair import import_history
+
+    with contextlib.closing(shell.Progress()) as progress:
+        done = import_history(
+            shell.load_config(config_path), clusters.lower().replace(",", " ").split(), progress.add
+        )
+    for problem in done.problems:
+        shell.warn(problem)
+    print(
+        f"{done.copied} runs copied from our comments, {done.legacy} from older ones,"
+        f" {done.unreported} entered as never reported"
+    )
+    return 0
 
 
 def main() -> None:

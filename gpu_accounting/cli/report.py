@@ -2,65 +2,178 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import pwd
 import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import click
 
 from gpu_accounting.cli import shell
-from gpu_accounting.core import jobids
-from gpu_accounting.report import document, jobs, table
+from gpu_accounting.core import config as configs
+from gpu_accounting.core import hostlist, jobids, selection, times
+from gpu_accounting.core import site as sites
+from gpu_accounting.core.errors import UsageError
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.report import request, rollup, sources, text
+
+_DEFAULT_DAYS = 7
+_Command = Callable[..., int]
+
+
+def _split(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(word.strip() for value in values for word in value.split(",") if word.strip()))
+
+
+def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _Command]:
+    return click.option(*names, metavar=metavar, multiple=True, callback=_split, help=help)
 
 
 @click.command(
     "gpu-report",
     context_settings=shell.SETTINGS,
-    epilog="Exit status: 0 reported, 1 nothing to report, 2 usage, 3 the source failed.",
+    epilog="Lists take commas. Exit status: 0 reported, 1 nothing to report, 2 usage, 3 the source failed.",
 )
 @click.option(
     "-j",
     "--job",
     "--jobs",
-    "job_lists",
+    "jobs",
     metavar="IDS",
     multiple=True,
-    required=True,
-    help="Jobs such as 1234, 1234_7, 123+1 or 1234.batch, separated by commas.",
+    help="Jobs such as 1234, 1234_7, 123+1 or 1234.batch.",
 )
-@click.option("-M", "--clusters", metavar="NAMES", default="", help="Look in these clusters, or in all.")
-@click.option("--processes", is_flag=True, help="Also list each GPU's processes.")
-@click.option("--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@_list_option(
+    "-u", "--user", "users", metavar="USERS", help="These users' jobs. [default: yours; for root, all]"
+)
+@click.option("-a", "--allusers", "all_users", is_flag=True, help="Every user's jobs.")
+@_list_option("-A", "--accounts", "--account", "accounts", metavar="NAMES", help="Jobs of these accounts.")
+@_list_option("-r", "--partition", "partitions", metavar="NAMES", help="Jobs in these partitions.")
+@_list_option("-s", "--state", "states", metavar="STATES", help="Jobs in these states, such as FAILED or CD.")
+@click.option(
+    "-N", "--nodelist", "nodes", metavar="NODES", default="", help="Jobs on any of these, such as n[1-4]."
+)
+@_list_option("-M", "--clusters", "clusters", metavar="NAMES", help="Look in these clusters, or in all.")
+@click.option("-S", "--starttime", "start", metavar="TIME", help="As in sacct. [default: now-7days]")
+@click.option("-E", "--endtime", "end", metavar="TIME", help="As in sacct. [default: now]")
+@_list_option("--name", "names", metavar="NAMES", help="Jobs with these names.")
+@_list_option(
+    "--gpu-model", "models", metavar="WORDS", help="Jobs on a GPU whose model or type has one of these in it."
+)
+@click.option(
+    "--below",
+    type=click.FloatRange(0, 100),
+    metavar="PERCENT",
+    help="Runs with a known utilisation below this.",
+)
+@click.option(
+    "--min-gpu-hours", type=click.FloatRange(0), metavar="HOURS", help="Runs that held at least this much."
+)
+@_list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(rollup.KEYS)}.")
+@_list_option(
+    "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
+)
+@_list_option(
+    "--sort", metavar="COLUMNS", help="Figures largest first, text from A; +COLUMN rises and -COLUMN falls."
+)
+@click.option(
+    "--top", type=click.IntRange(1), metavar="N", help="Only the first N rows; without --sort, the most idle."
+)
+@click.option("--unfold", is_flag=True, help="Show each task of an array.")
+@click.option("--processes", is_flag=True, help="With --job, also list each GPU's processes.")
+@click.option(
+    "--digest", metavar="DIR", help="Write a mail here for each user with many idle GPU-hours. Sends nothing."
+)
+@click.option("--format", "form", type=click.Choice(request.FORMATS), default="table", show_default=True)
 @click.option(
     "--source",
-    type=click.Choice(["auto", "sacct", "db"]),
+    type=click.Choice(sources.NAMES),
     default="auto",
     show_default=True,
-    help="auto takes the database if you can read its login from the configuration, else sacct.",
+    help="auto takes db if you can read its login, else sacct. - reads sacct -P text from standard input.",
 )
 @shell.config_option
 @shell.version_option
-def command(
-    job_lists: tuple[str, ...],
-    clusters: str,
-    processes: bool,
-    form: str,
-    source: str,
-    config_path: str | None,
-) -> int:
-    """Show what a Slurm job's GPUs did."""
-    ids = jobids.parse(job_lists)
-    config = shell.load_config(config_path)
-    if config_path and config.unreadable and source == "auto":
-        source = "db"  # a file that was asked for by name must not be passed over in silence
-    report = jobs.collect(ids, source, clusters.replace(",", " ").split(), config, shell.warn)
-    remarks = "\n".join(map(table.paragraph, report.remarks))
-    if form == "json":
-        print(document.render(report.runs))
-        if remarks:
-            print(remarks, file=sys.stderr)
-    else:
-        figures = table.render(report.runs, table.Style(shell.takes_unicode(), processes))
-        print("\n\n".join(filter(None, [figures, remarks])))
-    return 0 if report.has_figures else 1
+def command(**given: Any) -> int:
+    """Show what Slurm jobs' GPUs did. With no option, list your GPU jobs of the last seven days."""
+    ids = jobids.parse(given["jobs"]) if given["jobs"] else []
+    if given["processes"] and (not ids or given["group_by"]):
+        raise click.UsageError("--processes goes with --job, and not with --group-by")
+    if given["digest"] and (ids or given["group_by"]):
+        raise click.UsageError("--digest does not go with --job or --group-by")
+    config = shell.load_config(given["config_path"])
+    site = sites.load(config.path, configs.slurm_conf(os.environ))
+    for problem in site.problems:
+        shell.warn(problem)
+    # A file that was asked for by name must not be passed over in silence.
+    name = (
+        "db" if given["config_path"] and config.unreadable and given["source"] == "auto" else given["source"]
+    )
+    source = sources.Source(
+        name, config, shell.warn, shell.standard_input() if name == "-" else (), shell.watch
+    )
+    chosen = _selection(given, bounded=not ids and name != "-")
+    if given["digest"]:
+        from gpu_accounting.report import digest
+
+        paths = digest.write(given["digest"], source.selected(chosen, ["user"]), chosen, site, shell.warn)
+        print(
+            "\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours."
+        )
+        return 0 if paths else 1
+    answer = request.Request(
+        chosen,
+        site,
+        ids,
+        group_by=[key.lower() for key in given["group_by"]],
+        format=given["form"],
+        style=shell.style(),
+        **{key: given[key] for key in ("columns", "sort", "top", "processes", "unfold")},
+    ).answer(source)
+    print(answer.output)
+    for remark in answer.remarks:
+        print(text.paragraph(remark), file=sys.stderr)
+    return 0 if answer.has_figures else 1
+
+
+def _selection(given: dict[str, Any], *, bounded: bool) -> Selection:
+    """Named jobs, and text that was saved, have no default window and no default user."""
+    now = time.time()
+    end = times.parse(given["end"], now) if given["end"] else int(now) + 1 if bounded else selection.FOREVER
+    start = max(0, min(end, int(now)) - _DEFAULT_DAYS * 86400) if bounded else 0
+    start = times.parse(given["start"], now) if given["start"] else start
+    if start >= end:
+        raise UsageError("the window ends before it starts; check -S and -E")
+    try:
+        nodes = hostlist.expand(given["nodes"])
+    except ValueError as error:
+        raise UsageError(f"{given['nodes']!r} is not a list of nodes; write one like n1,n[4-7]") from error
+    own = bounded and os.getuid() != 0 and not given["digest"]
+    users = [] if given["all_users"] else given["users"] or [str(os.getuid())] * own
+    return Selection(
+        start,
+        end,
+        users=frozenset(map(_user_name, users)),
+        accounts=frozenset(name.lower() for name in given["accounts"]),
+        partitions=frozenset(given["partitions"]),
+        clusters=frozenset(name.lower() for name in given["clusters"]),
+        names=frozenset(given["names"]),
+        nodes=frozenset(nodes),
+        states=selection.states(given["states"]),
+        window_given=bool(given["start"] or given["end"]),
+        models=frozenset(given["models"]),
+        below=given["below"],
+        min_gpu_hours=given["min_gpu_hours"],
+    )
+
+
+def _user_name(user: str) -> str:
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        return pwd.getpwuid(int(user)).pw_name
+    return user
 
 
 def main() -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import signal
 import sys
-from typing import NoReturn
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, TextIO
 
 import click
 
@@ -14,8 +17,10 @@ from gpu_accounting import __version__
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import GpuAccountingError
+from gpu_accounting.report.text import Style
 from gpu_accounting.report.units import plain
 
+_PROGRESS_SECONDS = 0.5
 SETTINGS = {"help_option_names": ["-h", "--help"]}
 
 version_option = click.version_option(__version__, message="%(prog)s %(version)s")
@@ -35,12 +40,49 @@ def warn(message: str) -> None:
     print(f"{os.path.basename(sys.argv[0])}: {plain(message)}", file=sys.stderr)
 
 
-def takes_unicode() -> bool:
+def style() -> Style:
     """Python prints UTF-8 even in the C locale, so ask the locale that the user chose."""
     names = [os.environ.get(key, "") for key in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] == "C.UTF-8":
         del names[1]  # Python set it itself
-    return "utf" in next(filter(None, names), "").lower() and "utf" in sys.stdout.encoding.lower()
+    return Style(
+        unicode="utf" in next(filter(None, names), "").lower() and "utf" in sys.stdout.encoding.lower(),
+        colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
+    )
+
+
+def standard_input() -> TextIO:
+    return open(0, encoding="utf-8-sig", errors="replace", closefd=False)
+
+
+class Progress:
+    """On a terminal, a count of jobs that appears once a read has lasted a while."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._due = time.monotonic() + _PROGRESS_SECONDS if sys.stderr.isatty() else float("inf")
+        self._shown = ""
+
+    def add(self, count: int) -> None:
+        self._count += count
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + _PROGRESS_SECONDS / 2
+            self._shown = f"{self._count:,} jobs read"
+            print(f"\r{self._shown}", end="\r", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._shown:
+            print(" " * len(self._shown), end="\r", file=sys.stderr, flush=True)
+
+
+def watch(items: Iterable[Any]) -> Iterable[Any]:
+    def counted() -> Iterator[Any]:
+        with contextlib.closing(Progress()) as progress:
+            for item in items:
+                progress.add(1)
+                yield item
+
+    return counted() if sys.stderr.isatty() else items
 
 
 def run(command: click.Command) -> NoReturn:

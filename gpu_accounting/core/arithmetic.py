@@ -20,7 +20,7 @@ def known_max(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def percent(busy_ms: int | None, measured_ms: int) -> float | None:
+def percent(busy_ms: float | None, measured_ms: float) -> float | None:
     if busy_ms is None or not measured_ms:
         return None
     exact = 100 * busy_ms / measured_ms

@@ -109,7 +109,7 @@ def load(environment: Mapping[str, str]) -> Config:
         return Config(path, unreadable=error)
 
 
-def _settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
+def settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
     """Yield section, key and value.
 
     configparser is not used: it drops a whole file for one stray line, joins an indented key to the
@@ -121,7 +121,7 @@ def _settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
             continue
         if match := re.match(r"\[(.*?)\]", line):
             section = match[1].strip().upper()
-        elif match := re.fullmatch(r"(\w+)\s*[=:]\s*(.*)", line):
+        elif match := re.fullmatch(r"(\w[\w.+-]*)\s*[=:]\s*(.*)", line):
             yield section, match[1].lower(), match[2]
         else:
             problems.append(f"line {number} is neither [SECTION] nor key = value; it is ignored")
@@ -130,7 +130,7 @@ def _settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
 def parse(text: str, path: str) -> Config:
     problems: list[str] = []
     found: dict[str, dict[str, Any]] = {section: {} for section in _KEYS}
-    for section, key, value in _settings(text, problems):
+    for section, key, value in settings(text, problems):
         convert = _KEYS.get(section, {}).get(key)
         if convert is None:
             home = next((f"; it belongs under [{name}]" for name in _KEYS if key in _KEYS[name]), "")

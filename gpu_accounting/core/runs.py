@@ -9,6 +9,12 @@ from functools import cached_property
 from gpu_accounting.core import hostlist
 
 
+def count_of(gres: Mapping[str, int] | None, kind: str) -> int:
+    """How many of a GRES there are. Slurm lists the untyped total, each type, or both."""
+    gres = gres or {}
+    return gres.get(kind) or sum(count for name, count in gres.items() if name.startswith(kind + ":"))
+
+
 @dataclass(frozen=True)
 class Row:
     """One row of the job table, or one line of `sacct -X -D`."""
@@ -35,6 +41,11 @@ class Row:
     array_tasks: str = ""  # "7", or "[20-900%50]" for tasks that share a row until they start
     het_job: int | None = None
     het_offset: int = 0
+    requested_gpus: int | None = None
+    reached: float = 0  # for a row that has not ended: its start, plus its elapsed time so far
+    # Saved sacct text can lack the columns. Then `start` is made up, and if not `timed` so is the length.
+    dated: bool = True
+    timed: bool = True
 
     @property
     def label(self) -> str:
@@ -55,9 +66,7 @@ class Row:
             return []
 
     def count(self, kind: str) -> int:
-        """How many of a GRES the row holds. Slurm lists the untyped total, each type, or both."""
-        gres = self.gres or {}
-        return gres.get(kind) or sum(count for name, count in gres.items() if name.startswith(kind + ":"))
+        return count_of(self.gres, kind)
 
 
 @dataclass(frozen=True)
@@ -93,7 +102,12 @@ class Run:
         """
         starts = [self.start, *(row.end for row in self.rows[:-1])]
         return [
-            (row, max(0, round((row.end - start - row.suspended_seconds) * 1000)) if start else 0)
+            (
+                row,
+                max(0, round(((row.end or row.reached) - start - row.suspended_seconds) * 1000))
+                if start
+                else 0,
+            )
             for row, start in zip(self.rows, starts)
         ]
 
@@ -131,7 +145,9 @@ class Run:
 def chain(rows: Iterable[Row]) -> list[Run]:
     """Join each resized job's rows. The runs come by cluster and job id, then oldest first."""
     runs: list[list[Row]] = []
-    for row in sorted(rows, key=lambda row: (row.cluster, row.job_id, row.submit)):
+    for row in sorted(
+        rows, key=lambda row: (row.cluster, row.job_id, "" if row.job_id else row.label, row.submit)
+    ):
         before = runs[-1][-1] if runs else None
         if (
             before

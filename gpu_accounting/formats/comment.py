@@ -29,13 +29,18 @@ class _Found(NamedTuple):
     value: Any
 
 
+def find_object(comment: str) -> dict[str, Any] | None:
+    """Our object in a comment, unchecked."""
+    found = _find(comment)
+    blob = None if found else jobstats.find(comment)
+    value = found.value if found else blob.content.get(KEY) if blob else None
+    return value if isinstance(value, dict) else None
+
+
 def read(comment: str) -> Usage | None:
     """Our figures in a comment, or None if it has none."""
-    found = _find(comment)
-    if found:
-        return ours.decode(found.value)
-    blob = jobstats.find(comment)
-    return ours.decode(blob.content[KEY]) if blob and KEY in blob.content else None
+    value = find_object(comment)
+    return None if value is None else ours.decode(value)
 
 
 def write(comment: str, run: Run, usage: Usage, style: str = "json") -> str:

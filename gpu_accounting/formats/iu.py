@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpu_accounting.core.errors import FormatError
-from gpu_accounting.core.usage import NodeUsage
+from gpu_accounting.core.usage import GpuUsage, NodeUsage
 
 _KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
 # The script only appended, so a [] in the middle of other text is not its own.
@@ -43,13 +43,8 @@ def find(comment: str) -> list[Array]:
     return arrays
 
 
-def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
-    """One array with the nodes' processes, each once, after any text that is not an array."""
-    gpus = [gpu for node in nodes for gpu in node.gpus]
-    if any(gpu.processes is None for gpu in gpus):
-        # Readers take a GPU that an array does not mention to have been idle.
-        raise FormatError("format = iu cannot say that a GPU's use is unknown")
-    entries = [
+def entries_of(gpus: Iterable[GpuUsage]) -> list[dict[str, Any]]:
+    return [
         {
             "serial": gpu.identity.serial or "N/A",
             "pid": process.pid,
@@ -62,6 +57,15 @@ def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
         for gpu in gpus
         for process in gpu.processes or ()
     ]
+
+
+def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
+    """One array with the nodes' processes, each once, after any text that is not an array."""
+    gpus = [gpu for node in nodes for gpu in node.gpus]
+    if any(gpu.processes is None for gpu in gpus):
+        # Readers take a GPU that an array does not mention to have been idle.
+        raise FormatError("format = iu cannot say that a GPU's use is unknown")
+    entries = entries_of(gpus)
     text = comment
     for array in reversed(find(comment)):
         if not array.whole or array.end != len(text):

@@ -20,7 +20,7 @@ _MIB = 2**20
 
 def supplemented(usage: Usage, run: Run) -> Usage:
     """Our figures, with what the IU script or jobstats left in the run's comment where ours have gaps."""
-    silent = usage.silent_nodes(run)
+    silent = usage.silent_nodes(run) if run.nodes or usage.counted else [""]
     text = run.last.comment
     if not text or not silent or run.shared_units:
         return usage
@@ -85,10 +85,14 @@ def serial_of(entry: dict[str, Any]) -> str | None:
 def _process(entry: dict[str, Any], run: Run) -> Process | None:
     """None if it is not this run's: the script wrote to every row of a job id, and kept others' leftovers."""
     start_us = _whole(entry.get("startTime")) or 0
-    if start_us and not run.start - _SKEW_SECONDS <= start_us / 1e6 <= run.end + _SKEW_SECONDS:
+    if (
+        start_us
+        and run.last.dated
+        and not run.start - _SKEW_SECONDS <= start_us / 1e6 <= run.end + _SKEW_SECONDS
+    ):
         return None
     milliseconds = _whole(entry.get("time")) or 0
-    if start_us and not milliseconds:  # it still read as running
+    if start_us and run.last.dated and not milliseconds:  # it still read as running
         milliseconds = max(0, round(run.end * 1000 - start_us / 1000))
     return Process(
         _whole(entry.get("pid")) or 0,
@@ -114,7 +118,7 @@ def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeU
         cut_off |= not array.whole
     # The arrays name no unused GPU, so the others count as unused only if every node left its array.
     owed = run.gpu_count - (usage.reported.milligpus or 0) // WHOLE
-    others = max(0, owed - len(by_serial)) if whole_arrays >= len(silent) and not cut_off else 0
+    others = max(0, owed - len(by_serial)) if run.nodes and whole_arrays >= len(silent) and not cut_off else 0
     marks = _LEGACY | {notes.TRUNCATED} if cut_off else _LEGACY
     gpus = []
     for serial, processes in by_serial.items():

@@ -1,56 +1,140 @@
-"""A report as JSON. Its keys are a contract: add to them, and change none."""
+"""Runs as plain values, for JSON and tables. Their keys are a contract: add to them, and change none."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
+from typing import Any
 
-from gpu_accounting.core.arithmetic import from_thousandths
+from gpu_accounting.core import hostlist
+from gpu_accounting.core.arithmetic import from_thousandths, known_max
 from gpu_accounting.core.record import Process
-from gpu_accounting.core.usage import GpuUsage
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.core.site import Site
+from gpu_accounting.core.usage import GpuUsage, Totals
+from gpu_accounting.report import findings
+from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report.rollup import HOUR_MS, Rollup
 from gpu_accounting.report.summary import Summary
 
 
-def render(summaries: Sequence[Summary]) -> str:
-    return json.dumps({"jobs": list(map(_run, summaries))}, indent=2)
+def jobs(summaries: Sequence[Summary], site: Site) -> dict[str, Any]:
+    arrays = [_array(one, site) for one in fold(summaries) if isinstance(one, Array)]
+    return {"jobs": [run(summary, site) for summary in summaries], **({"arrays": arrays} if arrays else {})}
 
 
-def _run(summary: Summary) -> dict[str, object]:
-    run, row = summary.run, summary.run.last
+def facts(summary: Summary) -> dict[str, Any]:
+    whole, row = summary.run, summary.run.last
     return {
         "job": row.label,
-        "job_id_raw": row.job_id,
-        "cluster": row.cluster,
-        "name": row.name,
-        "user": row.user,
+        "job_id_raw": row.job_id or None,
+        "cluster": row.cluster or None,
+        "name": row.name or None,
+        "user": row.user or None,
         "account": row.account or None,
         "partition": row.partition or None,
-        "state": row.state,
-        "start": run.start,
-        "end": run.end,
-        "elapsed_seconds": from_thousandths(run.elapsed_ms),
+        "state": row.state or None,
+        "start": whole.start if row.dated else None,
+        "end": (whole.end or None) if row.dated else None,
+        "elapsed_seconds": from_thousandths(whole.elapsed_ms) if row.timed else None,
+    }
+
+
+def run(summary: Summary, site: Site) -> dict[str, Any]:
+    return {
+        **facts(summary),
         **summary.totals.public(),
         "missing_nodes": summary.missing_nodes,
-        "gpus": [_gpu(node, gpu) for node, gpu in summary.gpus],
+        "findings": [finding._asdict() for finding in findings.of(summary, site)],
+        "gpus": [gpu(node, one) for node, one in summary.gpus],
     }
 
 
-def _gpu(node: str, gpu: GpuUsage) -> dict[str, object]:
+def gpu(node: str, one: GpuUsage) -> dict[str, Any]:
     return {
         "node": node or None,
-        **gpu.identity._asdict(),
-        **gpu.totals.public(),
-        "process_count": gpu.process_count,
-        "processes": None if gpu.processes is None else list(map(_process, gpu.processes)),
+        **one.identity._asdict(),
+        **one.totals.public(),
+        "process_count": one.process_count,
+        "processes": None if one.processes is None else list(map(process, one.processes)),
     }
 
 
-def _process(process: Process) -> dict[str, object]:
+def process(one: Process) -> dict[str, Any]:
     return {
-        "pid": process.pid,
-        "start": process.start_us / 1_000_000 or None,
-        "seconds": process.milliseconds / 1000,
-        "utilization": process.utilization,
-        "memory_utilization": process.memory_utilization,
-        "peak_memory_mib": process.peak_memory_mib,
+        "pid": one.pid,
+        "start": one.start_us / 1_000_000 or None,
+        "seconds": one.milliseconds / 1000,
+        "utilization": one.utilization,
+        "memory_utilization": one.memory_utilization,
+        "peak_memory_mib": one.peak_memory_mib,
     }
+
+
+def _array(array: Array, site: Site) -> dict[str, Any]:
+    return {
+        "job": array.label,
+        "cluster": array.runs[0].run.last.cluster or None,
+        "tasks": array.task_count,
+        **array.totals.public(),
+        "gpu_count": from_thousandths(known_max(one.totals.milligpus for one in array.runs)),
+        "spread": _spread(array),
+        "outliers": [{"job": task, "utilization": share} for share, task in array.outliers],
+        "findings": [finding._asdict() for finding in array.findings(site)],
+    }
+
+
+def _spread(array: Array) -> list[float] | None:
+    return [array.shares[0][0], array.shares[-1][0]] if array.shares else None
+
+
+def hours(totals: Totals) -> dict[str, Any]:
+    busy_ms = totals.busy_ms
+    return {
+        **totals.public(),
+        "gpu_hours": None if totals.gpu_ms is None else totals.gpu_ms / HOUR_MS,
+        "measured_gpu_hours": totals.measured_ms / HOUR_MS,
+        "busy_gpu_hours": None if busy_ms is None else busy_ms / HOUR_MS,
+        "idle_gpu_hours": None if busy_ms is None else (totals.measured_ms - busy_ms) / HOUR_MS,
+        "kwh": None if totals.energy_joules is None else totals.energy_joules / 3_600_000,
+    }
+
+
+def line(item: Summary | Array, site: Site) -> dict[str, Any]:
+    """A run, or a folded array, as one row of a list."""
+    runs = item.runs if isinstance(item, Array) else [item]
+    priced = Rollup([], Selection())
+    for one in runs if site.rates else ():
+        priced.add_summary(one)
+    found = item.findings(site) if isinstance(item, Array) else findings.of(item, site)
+    values = {
+        **facts(runs[0]),
+        **hours(item.totals),
+        "qos": runs[0].run.last.qos or None,
+        "tasks": 1,
+        "spread": None,
+        "nodes": hostlist.fold(sorted({node for one in runs for node in one.run.nodes})) or None,
+        "model": sorted(
+            {
+                str(g.identity.name).removeprefix("NVIDIA ")
+                for one in runs
+                for _, g in one.gpus
+                if g.identity.name
+            }
+        ),
+        "cost": priced.result(site)[1]["cost"],
+        "findings": [finding.code for finding in found],
+    }
+    if isinstance(item, Array):
+        states = {one.run.last.state for one in runs}
+        values.update(
+            job=f"{item.label}_[x{item.task_count}]",
+            state=values["state"] if len(states) == 1 else "mixed",
+            end=max(one.run.end for one in runs) or None if values["start"] else None,
+            elapsed_seconds=max(one.run.elapsed_ms for one in runs) // 1000
+            if runs[0].run.last.timed
+            else None,
+            tasks=item.task_count,
+            spread=_spread(item),
+            gpu_count=from_thousandths(known_max(one.totals.milligpus for one in runs)),
+        )
+    return values

@@ -1,72 +1,93 @@
-"""Jobs from sacct, which needs no credentials and honours Slurm's PrivateData."""
+"""Lines from sacct, which needs no credentials and honours Slurm's PrivateData."""
 
 from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_accounting.core.errors import FormatError, SourceError
-from gpu_accounting.core.jobids import JobId
-from gpu_accounting.core.runs import Row, chain
-from gpu_accounting.formats import sacct
-from gpu_accounting.report.summary import Summary, summarise
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.formats.sacct import FIELDS
+from gpu_accounting.formats.saved import Lines
 
 _BATCH = 1000
 
 
-def named(ids: Sequence[JobId], clusters: Sequence[str], warn: Callable[[str], None]) -> list[Summary]:
-    options = [f"--clusters={','.join(clusters)}"] if clusters else []
-    rows: dict[tuple[str, int, float], Row] = {}
-    for first in range(0, len(ids), _BATCH):
-        for line in _ask([*options, "--jobs=" + ",".join(map(str, ids[first : first + _BATCH]))]):
-            try:
-                row = sacct.read_row(line)
-            except FormatError as error:
-                warn(f"a line from sacct is skipped: {error}")
-            else:
-                rows[row.cluster, row.job_id, row.submit] = row
-    return [summarise(run) for run in chain(rows.values())]
+def named(ids: Sequence[object], clusters: Iterable[str]) -> Lines:
+    options = ["-a", "-D", *_listed("--clusters", clusters)]
+    batches = (",".join(map(str, ids[first : first + _BATCH])) for first in range(0, len(ids), _BATCH))
+    return Lines(list(FIELDS), (values for batch in batches for values in ask([*options, f"--jobs={batch}"])))
 
 
-def _ask(options: Sequence[str]) -> list[dict[str, str]]:
+def between(selection: Selection) -> Lines:
+    """sacct narrows what it can do so safely. The selection itself is applied to every source alike."""
+    options = [
+        "-D",
+        *(_listed("--user", selection.users) or ["-a"]),
+        *_listed("--accounts", selection.accounts),
+        *_listed("--partition", selection.partitions),
+        *_listed("--clusters", selection.clusters),
+        # Earlier or later values than these, sacct refuses.
+        f"--starttime=uts{max(10**6, int(selection.start))}",
+        f"--endtime=uts{max(10**6, int(selection.start), int(min(selection.end, time.time()))) + 1}",
+    ]
+    return Lines(list(FIELDS), ask(options))
+
+
+def _listed(option: str, values: Iterable[str]) -> list[str]:
+    return [f"{option}={','.join(sorted(values))}"] if values else []
+
+
+def ask(options: Sequence[str]) -> Iterator[list[str]]:
     # sacct escapes nothing, so the delimiter is one that no job's owner can have put into a name.
     delimiter = f"|{os.urandom(6).hex()}|"
     command = [
         "sacct",
-        "-a",
         "-X",
-        "-D",
         "-P",
         "-n",
         f"--delimiter={delimiter}",
-        f"--format={','.join(sacct.FIELDS)}",
+        f"--format={','.join(FIELDS)}",
+        *options,
     ]
-    try:
-        # Local times are ambiguous in the hour that repeats each autumn.
-        reply = subprocess.run(
-            [*command, *options],
-            env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except OSError as error:
-        cause = "it is not on PATH" if isinstance(error, FileNotFoundError) else error.strerror
+    # Local times are ambiguous in the hour that repeats each autumn.
+    environment = {**os.environ, "SLURM_TIME_FORMAT": "%s"}
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        try:
+            child = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+            )
+        except OSError as error:
+            cause = "it is not on PATH" if isinstance(error, FileNotFoundError) else error.strerror
+            raise SourceError(
+                f"cannot run sacct: {cause}; run this on a Slurm host, or use --source db"
+            ) from error
+        held, answered = "", False
+        with child:
+            for line in child.stdout or ():
+                held += line.decode(errors="replace")
+                values = held.removesuffix("\n").split(delimiter)
+                if len(values) == len(FIELDS):
+                    held, answered = "", True
+                    yield values
+        errors.seek(0)
+        _check(child.returncode, errors.read().splitlines(), answered)
+    if held.strip():
         raise SourceError(
-            f"cannot run sacct: {cause}; run this on a Slurm host, or use --source db"
-        ) from error
-    complaints = reply.stderr.decode(errors="replace").splitlines()
+            "sacct failed: its output does not have the columns that were asked for;"
+            " check that it is Slurm's own, or use --source db"
+        )
+
+
+def _check(status: int, complaints: list[str], answered: bool) -> None:
     if any("too wide of a date range" in line.lower() for line in complaints):
         raise SourceError(
             "slurmdbd refuses so wide a window (MaxQueryTimeRange); ask for less, or use --source db"
         )
     # sacct can exit 0 after failing to reach slurmdbd.
-    if reply.returncode or (not reply.stdout and any("error" in line for line in complaints)):
-        cause = complaints[-1].removeprefix("sacct: ") if complaints else f"exit status {reply.returncode}"
+    if status or (not answered and any("error" in line for line in complaints)):
+        cause = complaints[-1].removeprefix("sacct: ") if complaints else f"exit status {status}"
         raise SourceError(f"sacct failed: {cause}; check that plain sacct works, or use --source db")
-    try:
-        return list(sacct.split(reply.stdout.decode(errors="replace"), delimiter))
-    except FormatError as error:
-        raise SourceError(
-            f"sacct failed: {error}; check that it is Slurm's own, or use --source db"
-        ) from error

@@ -20,11 +20,21 @@ class Summary:
 
     @cached_property
     def totals(self) -> Totals:
-        return self.usage.totals(self.run)
+        totals = self.usage.totals(self.run)
+        return totals if self.run.last.timed else totals._replace(gpu_ms=self.usage.reported.gpu_ms)
+
+    @property
+    def idle_ms(self) -> int | None:
+        return None if self.totals.busy_ms is None else self.totals.measured_ms - self.totals.busy_ms
 
     @property
     def has_record(self) -> bool:
         return notes.NO_RECORD not in self.totals.notes
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its utilisation is a true figure, and not unknown or a lower bound."""
+        return self.totals.utilization is not None and notes.TRUNCATED not in self.totals.notes
 
     @property
     def held_gpus(self) -> bool:
@@ -50,6 +60,10 @@ def summarise(run: Run, kept: Usage | None = None) -> Summary:
     if kept and kept.counted:
         usage, unreadable = _fuller(run, kept, usage or kept), None
     usage = legacy.supplemented(usage or Usage(), run)
+    if kept and not usage.counted and not usage.nodes:  # imported from a comment that has since gone
+        usage = kept
+    if not run.last.timed and not usage.counted:
+        usage = _untimed(usage)
     return Summary(run, usage.vetted(run), unreadable)
 
 
@@ -60,3 +74,18 @@ def _fuller(run: Run, kept: Usage, commented: Usage) -> Usage:
             if node.node in run.nodes:
                 kept = kept.merge(run, node)
     return commented if commented.counted & ~kept.counted else kept
+
+
+def _untimed(usage: Usage) -> Usage:
+    """Another tool's processes, in a run of unknown length, give only a peak of memory."""
+
+    def strip(totals: Totals) -> Totals:
+        return totals._replace(gpu_ms=None, measured_ms=0, busy_ms=None)
+
+    nodes = tuple(
+        node._replace(
+            totals=strip(node.totals), gpus=tuple(gpu._replace(totals=strip(gpu.totals)) for gpu in node.gpus)
+        )
+        for node in usage.nodes
+    )
+    return usage._replace(reported=strip(usage.reported), nodes=nodes)

@@ -45,7 +45,13 @@ def energy(joules: int | None) -> str:
     return f"{joules / 3600:.0f} Wh" if joules < 3_598_200 else f"{joules / 3_600_000:.1f} kWh"
 
 
-def duration(milliseconds: int) -> str:
+def amount(value: float) -> str:
+    if 0 < value < 0.05:
+        return "<0.1"
+    return f"{value:,.0f}" if value >= 9999.95 or not value else f"{value:,.1f}"
+
+
+def duration(milliseconds: float) -> str:
     """As Slurm writes it."""
     minutes, seconds = divmod(round(milliseconds / 1000), 60)
     hours, minutes = divmod(minutes, 60)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from gpu_accounting.core import hostlist, notes
-from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE
+from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE, Totals
+from gpu_accounting.report import units
 from gpu_accounting.report.summary import Summary
 
 JUST_ENDED_SECONDS = 300
+SHARE_OF_MEASURED = "Util is the share of the measured allocation in which the GPUs were busy."
 
 _MEANINGS = {
     notes.ACCOUNTING_OFF: "use is unknown, because the driver's accounting was off during the run",
@@ -42,7 +44,7 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
     if not summary.held_gpus and run.last.gres is not None:
         return f"{job} had no GPUs: Slurm lists none in its allocation."
     doubt = "" if summary.held_gpus else ", if it had GPUs"
-    if now - run.end < JUST_ENDED_SECONDS:
+    if run.last.dated and now - run.end < JUST_ENDED_SECONDS:
         return f"{job} has just ended, and its record is still on its way{doubt}. Try again in a minute."
     nodes = hostlist.fold(run.nodes) or "its nodes"
     return (
@@ -51,13 +53,34 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
     )
 
 
-def explanations(summary: Summary) -> list[str]:
+def count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'s' * (number > 1 or not number)}"
+
+
+def gpu_time(totals: Totals) -> str:
+    """Idle is the rest of the measured time. What was not measured is neither."""
+    if totals.gpu_ms is None:
+        return "The GPU time that was allocated is unknown."
+    unit, unit_ms = ("GPU-hours", 3_600_000) if totals.gpu_ms >= 3_600_000 else ("GPU-seconds", 1000)
+
+    def amount(milliseconds: int) -> str:
+        return units.amount(milliseconds / unit_ms).removesuffix(".0")
+
+    parts = []
+    if totals.busy_ms is not None:
+        parts += [f"{amount(totals.busy_ms)} busy", f"{amount(totals.measured_ms - totals.busy_ms)} idle"]
+    if totals.gpu_ms > totals.measured_ms:
+        parts.append(f"{amount(totals.gpu_ms - totals.measured_ms)} not measured")
+    return f"{amount(totals.gpu_ms)} {unit} allocated" + (f": {', '.join(parts)}." if parts else ".")
+
+
+def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
     """A sentence for each thing that the run's table cannot show."""
     totals = summary.totals
     sentences = []
-    unused = [(node, gpu.identity.index) for node, gpu in summary.gpus if gpu.process_count == 0]
-    if unused:
-        sentences.append(f"Unused: no process ran on {_which(unused, summary)}.")
+    idle = [(node, gpu.identity.index) for node, gpu in summary.gpus if gpu.process_count == 0]
+    if idle and unused:
+        sentences.append(f"Unused: no process ran on {which(idle, summary)}.")
     if notes.MISSING_NODES in totals.notes:
         silent = hostlist.fold(summary.missing_nodes)
         sentences.append(
@@ -72,20 +95,22 @@ def explanations(summary: Summary) -> list[str]:
         gpus = [(node, gpu.identity.index) for node, gpu in summary.gpus if code in gpu.totals.notes]
         meaning = _MEANINGS.get(code, f"a later release noted {code}")
         if 0 < len(gpus) < len(summary.gpus):
-            sentences.append(f"For {_which(gpus, summary)}, {meaning}.")
+            sentences.append(f"For {which(gpus, summary)}, {meaning}.")
         else:
             sentences.append(f"{meaning[0].upper()}{meaning[1:]}.")
     if notes.DETAIL_DROPPED in totals.notes:
         lost = ("processes", "GPUs", "nodes")[summary.usage.detail - 1]
         sentences.append(f"The job is too large for its comment to list {lost}. The totals are whole.")
-    if not summary.run.elapsed_ms:
+    if not summary.run.last.timed:
+        sentences.append("Utilisation needs the job's length: give sacct's Start, End and AllocTRES as well.")
+    elif not summary.run.elapsed_ms:
         sentences.append("The job took no time, so utilisation does not apply.")
     if any(gpu.totals.peak_memory_mib != gpu.totals.peak_memory_upper_mib for _, gpu in summary.gpus):
         sentences.append("A range of memory runs from the largest process to all that were alive together.")
     return sentences
 
 
-def _which(gpus: list[tuple[str, int | None]], summary: Summary) -> str:
+def which(gpus: list[tuple[str, int | None]], summary: Summary) -> str:
     if len(gpus) > _NAMED_GPUS or any(index is None for _, index in gpus):
         return f"{len(gpus)} of {len(summary.gpus)} GPUs"
     by_node: dict[str, list[str]] = {}

@@ -22,7 +22,7 @@ REPLY_SECONDS = 10
 # Sites set lock waits of 900 s for slurmdbd's sake. wait_timeout frees the locks of a node that froze.
 _SESSION = (
     f"SET SESSION innodb_lock_wait_timeout = {LOCK_SECONDS}, lock_wait_timeout = {LOCK_SECONDS},"
-    " wait_timeout = 30, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES'"
+    " time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES'"
 )
 
 _ACCESS_DENIED = (1045, 1698)
@@ -111,10 +111,14 @@ class Database:
             with contextlib.suppress(SourceError):  # a lost connection has released it
                 self.execute(sa.select(sa.func.release_lock(name)))
 
+    def snapshot(self) -> contextlib.AbstractContextManager[None]:
+        """For reading as of one moment."""
+        return self.transaction("START TRANSACTION READ ONLY" if self.is_mysql else "BEGIN")
+
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """For our own tables only. On Slurm's, every statement commits at once."""
-        self.execute("BEGIN")
+    def transaction(self, opening: str = "BEGIN") -> Iterator[None]:
+        """For our own tables only. On Slurm's, every write commits at once."""
+        self.execute(opening)
         try:
             yield
         except BaseException:
@@ -144,7 +148,7 @@ def connect(config: Config, reply_seconds: int = REPLY_SECONDS) -> Iterator[Data
     try:
         database = Database(connection, config)
         if database.is_mysql:
-            database.execute(_SESSION)
+            database.execute(f"{_SESSION}, wait_timeout = {max(30, reply_seconds)}")
         yield database
     finally:
         with contextlib.suppress(*_driver_errors()):

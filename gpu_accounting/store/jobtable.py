@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import pwd
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from gpu_accounting.core.runs import Row, Run
+from gpu_accounting.core.runs import Row, Run, count_of
 from gpu_accounting.store.database import Database
 
 _SUFFIX = "_job_table"
@@ -57,6 +58,7 @@ COLUMNS = (
     "time_submit",
     "time_suspended",
     "tres_alloc",
+    "tres_req",
 )
 
 
@@ -103,6 +105,25 @@ class JobTable:
     def ids_ended(self, after: int) -> list[int]:
         jobs = self._jobs.c
         query = sa.select(jobs.id_job).where(jobs.time_end > after)
+        return list(self._database.execute(query).scalars())
+
+    def ids_with_gpus(self, start: float, end: float, outside: sa.Table | None = None) -> list[int]:
+        """The jobs that ran between two times, and may have had GPUs; less the rows in the ledger's table."""
+        jobs = self._jobs.c
+        marks = [jobs.tres_alloc.like(f"%{key}=%") for key in self._gres_names or ()]
+        query = sa.select(jobs.id_job).where(
+            sa.or_(jobs.time_end >= start, jobs.time_end == 0),
+            jobs.time_start.between(1, end),
+            sa.or_(jobs.admin_comment.is_not(None), *marks),
+        )
+        if outside is not None:
+            kept = outside.c
+            same = [
+                kept.cluster == self.cluster,
+                kept.id_job == jobs.id_job,
+                kept.time_submit == jobs.time_submit,
+            ]
+            query = query.where(~sa.exists().where(*same))
         return list(self._database.execute(query).scalars())
 
     def has_open_steps(self, run: Run) -> bool | None:
@@ -154,15 +175,21 @@ class JobTable:
         users = self._users(row.id_assoc for row in found if row.id_assoc)
         return [self._row(row, users.get(row.id_assoc) or _user_name(row.id_user)) for row in found]
 
+    def _gres(self, tres: dict[int, int]) -> dict[str, int] | None:
+        if self._gres_names is None:
+            return None
+        return {
+            name: tres.get(key, 0) for key, name in self._gres_names.items() if key in tres or name == "gpu"
+        }
+
     def _row(self, row: sa.Row[Any], user: str) -> Row:
-        tres = {int(key): int(count) for key, count in re.findall(r"(\d+)=(\d+)", row.tres_alloc or "")}
-        gres = None
-        if self._gres_names is not None:
-            gres = {
-                name: tres.get(key, 0)
-                for key, name in self._gres_names.items()
-                if key in tres or name == "gpu"
-            }
+        tres, asked = _tres(row.tres_alloc), _tres(row.tres_req)
+        gres = self._gres(tres)
+        reached = 0
+        if row.time_start and not row.time_end:
+            # While a job is suspended, the column holds the moment up to which it has run.
+            suspended = STATES.get(row.state) == "SUSPENDED"
+            reached = row.time_suspended if suspended else int(time.time()) - row.time_suspended
         tasks = _pending_tasks(row.array_task_str) if row.id_array_task == _NONE else str(row.id_array_task)
         flag = next((name for bit, name in STATE_FLAGS.items() if row.state & bit), None)
         return Row(
@@ -172,7 +199,9 @@ class JobTable:
             submit=row.time_submit,
             start=row.time_start,
             end=row.time_end,
-            suspended_seconds=row.time_suspended,
+            suspended_seconds=row.time_suspended if row.time_end else 0,
+            reached=reached,
+            requested_gpus=count_of(self._gres(asked), "gpu") if asked and gres else None,
             nodelist=row.nodelist or "",
             gres=gres,
             comment=row.admin_comment or "",
@@ -188,6 +217,10 @@ class JobTable:
             het_job=row.het_job_id if row.het_job_id and row.het_job_offset != _NONE else None,
             het_offset=row.het_job_offset if row.het_job_id else 0,
         )
+
+
+def _tres(text: str | None) -> dict[int, int]:
+    return {int(key): int(count) for key, count in re.findall(r"(\d+)=(\d+)", text or "")}
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ from gpu_accounting.core.usage import DERIVED_NOTES, Detail, GpuUsage, NodeUsage
 from gpu_accounting.store import schema
 from gpu_accounting.store.database import Database
 from gpu_accounting.store.jobtable import batches
-from gpu_accounting.store.schema import FINAL, MISSING, devices, nodes, processes, runs, sources
+from gpu_accounting.store.schema import FINAL, LEGACY, MISSING, devices, nodes, processes, runs, sources
 
 _ROW_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "comment"]
 _INSERT_ROWS = 2000
@@ -78,6 +78,19 @@ class Ledger:
             self._put_run(entry, run, usage)
         return True
 
+    def enter_legacy(self, run: Run, usage: Usage) -> bool:
+        """Enter a run that only another tool recorded. False if the ledger has figures of it."""
+        with self._database.transaction():
+            entry = self._entry(run)
+            if entry and entry.usage.reported != Totals():
+                return False
+            if entry:
+                self._empty(entry.run_id)
+            run_id = self._put_run(entry, run, usage)
+            for node in usage.nodes:
+                self._put_node(run_id, node, LEGACY)
+        return True
+
     def mark_silent(self, run: Run) -> None:
         """Make the nodes that are listed as missing those that still owe the run a record."""
         with self._database.transaction():
@@ -117,12 +130,16 @@ class Ledger:
         entry = self._entry(run)
         return _with_nodes(entry, self._nodes([entry.run_id])[entry.run_id]) if entry else None
 
-    def named(self, cluster: str, numbers: Sequence[int]) -> list[tuple[Run, Usage]]:
-        """The runs with these raw ids, and the members of arrays and heterogeneous jobs with them."""
+    def ids_where(self, cluster: str, condition: sa.ColumnElement[bool]) -> list[int]:
+        query = sa.select(runs.c.id_job).where(runs.c.cluster == cluster, condition)
+        return list(self._database.execute(query).scalars())
+
+    def named(self, cluster: str, numbers: Sequence[int], members: bool = True) -> list[tuple[Run, Usage]]:
+        """The runs with these raw ids, and the `members` of arrays and heterogeneous jobs with them."""
         with self._database.transaction():  # one snapshot, while nodes may still be arriving
             found = {
                 entry.run_id: entry
-                for column in ("id_job", "id_parent")
+                for column in (["id_job", "id_parent"] if members else ["id_job"])
                 for entry in self.entries(cluster, numbers, column)
             }
             listed = self._nodes(found)
@@ -137,6 +154,9 @@ class Ledger:
 
     def _add(self, run: Run, node: NodeUsage) -> bool:
         entry = self._entry(run)
+        if entry and notes.LEGACY in entry.usage.reported.notes:  # they may be of this very node
+            self._empty(entry.run_id)
+            entry = entry._replace(usage=Usage())
         before = entry.usage if entry else Usage()
         if entry:
             query = nodes.select().where(nodes.c.run_id == entry.run_id, nodes.c.node == node.node)
@@ -155,6 +175,11 @@ class Ledger:
         else:
             self._put_node(self._put_run(entry, run, usage), node)
         return True
+
+    def _empty(self, run_id: int) -> None:
+        for row in list(self._rows(nodes, [run_id])):
+            for table in (nodes,) if row.kind == MISSING else (nodes, devices, processes):
+                self._delete(table, run_id, row.node)
 
     def _summed_again(self, entry: Entry) -> Usage:
         """Totals that came from a comment stand until every node in them has its row."""
@@ -205,9 +230,9 @@ class Ledger:
             self._database.execute(sources.update().where(sources.c.run_id == entry.run_id), [source])
         return entry.run_id
 
-    def _put_node(self, run_id: int, node: NodeUsage) -> None:
+    def _put_node(self, run_id: int, node: NodeUsage, kind: str = FINAL) -> None:
         key = {"run_id": run_id, "node": node.node}
-        facts = {"kind": FINAL, "epilog_ms": node.epilog_ms, "detail": _detail(node)}
+        facts = {"kind": kind, "epilog_ms": node.epilog_ms, "detail": _detail(node)}
         self._insert(nodes, [{**key, **facts, **_figures(node.totals)}])
         gpus: list[dict[str, Any]] = []
         listed: list[dict[str, Any]] = []

@@ -1,16 +1,17 @@
-"""Make the comments and the ledger agree again, for the runs that ended lately."""
+"""Make the comments and the ledger agree again, for the runs that ended lately or for all."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, SourceError
 from gpu_accounting.core.runs import Run, chain
-from gpu_accounting.core.usage import Detail, Usage
+from gpu_accounting.core.usage import Detail, Totals, Usage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import legacy, styles
 from gpu_accounting.store import jobtable
@@ -27,11 +28,23 @@ UNREPORTED_SECONDS = 600
 class Repairs:
     rebuilt: int = 0
     copied: int = 0
+    legacy: int = 0
     unreported: int = 0
     problems: list[str] = field(default_factory=list)
 
 
 def repair(config: Config, days: float, clusters: Sequence[str]) -> Repairs:
+    return _mend_all(config, days, clusters, lambda _: None, importing=False)
+
+
+def import_history(config: Config, clusters: Sequence[str], progress: Callable[[int], None]) -> Repairs:
+    """Copy every comment into the ledger, other tools' too, and change none. Each run commits by itself."""
+    return _mend_all(config, time.time() / 86400, clusters, progress, importing=True)
+
+
+def _mend_all(
+    config: Config, days: float, clusters: Sequence[str], progress: Callable[[int], None], *, importing: bool
+) -> Repairs:
     done = Repairs()
     with connect(config, reply_seconds=300) as database:
         now = time.time() - database.clock_offset()
@@ -44,9 +57,10 @@ def repair(config: Config, days: float, clusters: Sequence[str]) -> Repairs:
             )
         for cluster in clusters or jobtable.clusters(database):
             table = delivery.table(cluster)
-            mender = _Mender(delivery, table, ledger, config.format, now, done)
+            mender = _Mender(delivery, table, ledger, config.format, importing, now, done)
             for batch in jobtable.batches(table.ids_ended(since)):
                 mender.mend([run for run in chain(table.rows_of(batch)) if run.start and run.end > since])
+                progress(len(batch))
     return done
 
 
@@ -56,6 +70,7 @@ class _Mender:
     table: JobTable
     ledger: Ledger
     style: str
+    importing: bool
     now: float
     done: Repairs
 
@@ -85,8 +100,13 @@ class _Mender:
                 self.done.copied += self.ledger.enter(run, commented)
             kept = commented._replace(counted=commented.counted | in_ledger)
         if self.now - run.end > UNREPORTED_SECONDS:
+            if self.importing and (kept is None or kept.reported == Totals()):
+                older = legacy.supplemented(Usage(), run)
+                if older.nodes:
+                    with self.delivery.turn(run):
+                        self.done.legacy += self.ledger.enter_legacy(run, older)
             self._enter_silence(run, kept, missing)
-        if in_ledger & ~commented.counted and self.style != "none":
+        if in_ledger & ~commented.counted and self.style != "none" and not self.importing:
             self.delivery.wait_for_slurmdbd(self.table, run)
             with self.delivery.turn(run):
                 whole = self.ledger.usage(run) or Usage()
@@ -98,7 +118,7 @@ class _Mender:
         if kept is None and not (run.gpu_count or run.shared_units):
             return
         usage = kept or Usage()
-        if kept and set(usage.silent_nodes(run)) == missing:
+        if kept and (set(usage.silent_nodes(run)) == missing or notes.LEGACY in usage.reported.notes):
             return
         # A node that another tool recorded did report. Under format = iu, the arrays are our own.
         ours = self.style == "iu" and usage.counted

@@ -24,6 +24,7 @@ _DENIED = (1044, 1142, 1143, 1227)
 # What a row of gpu_node stands for. A final record replaces a row of any other kind.
 FINAL = "final"
 MISSING = "missing"
+LEGACY = "legacy"
 
 
 class LedgerVersionError(NewerFormatError):

@@ -5,17 +5,21 @@ import sys
 
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.formats import styles
+from gpu_accounting.formats.sacct import FIELDS
 
-from .samples import END, START, record, run
+from .samples import END, START, gpu, process, record, run
 
 PROGRAM = """
 import json, os, sys
 sys.stdout.reconfigure(encoding="utf-8")
 options = dict(word[2:].split("=", 1) for word in sys.argv[1:] if word.startswith("--"))
 assert os.environ["SLURM_TIME_FORMAT"] == "%s"
-numbers = {word.replace("+", "_").split("_")[0] for word in options["jobs"].split(",")}
+numbers = {word.replace("+", "_").split("_")[0] for word in options.get("jobs", "").split(",")}
+start, end = (int(options.get(key, "uts0")[3:]) for key in ("starttime", "endtime"))
 for line in json.load(open(sys.argv[0] + ".json")):
-    if {line["JobIDRaw"], line["JobID"].replace("+", "_").split("_")[0]} & numbers:
+    named = {line["JobIDRaw"], line["JobID"].replace("+", "_").split("_")[0]} & numbers
+    during = start and (not line["End"].isdigit() or int(line["End"]) >= start)
+    if named or (during and (not end or int(line["Submit"]) <= end)):
         print(options["delimiter"].join(line[name] for name in options["format"].split(",")))
 """
 
@@ -36,12 +40,13 @@ def line(job="1234", *, start=START, end=END, **fields):
         "Partition": "gpu",
         "QOS": "normal",
         "State": "COMPLETED",
-        "Submit": START - 1,
+        "Submit": (start or START) - 1,
         "Start": start or "Unknown",
         "End": end or "Unknown",
         "ElapsedRaw": end - start if start and end else 0,
         "NodeList": "n1" if start else "None assigned",
         "AllocTRES": "billing=8,cpu=8,gres/gpu=1,mem=64G,node=1" if start else "",
+        "ReqTRES": "",
         "JobName": "train",
         "AdminComment": "",
         **fields,
@@ -55,3 +60,21 @@ def install(host, *lines, program=f"#!{sys.executable}\n{PROGRAM}"):
     path.chmod(0o755)
     path.with_suffix(".json").write_text(json.dumps(lines))
     host.environment["PATH"] = str(path.parent)
+
+
+def job(label, *gpus, start=START, end=END, kind=None, **fields):
+    """The line of a job on n1, with its record. A number stands for a GPU that was so busy throughout."""
+    used = [
+        gpu(process(one, start=start, seconds=end - start), index=index) if isinstance(one, int) else one
+        for index, one in enumerate(gpus)
+    ]
+    tres = f"cpu=8,gres/gpu={len(gpus)}" + f",gres/gpu:{kind}={len(gpus)}" * bool(kind)
+    values = {"AllocTRES": tres, "AdminComment": comment_of(*used, start=start, end=end), **fields}
+    return line(str(label), start=start, end=end, **values)
+
+
+def text(*lines, columns=FIELDS, delimiter="|"):
+    """As `sacct -P` prints them."""
+    return "".join(
+        delimiter.join(values) + "\n" for values in [columns, *([one[c] for c in columns] for one in lines)]
+    )

@@ -1,0 +1,72 @@
+"""Times as sacct spells them, and the days, weeks and months of this host's time zone."""
+
+from __future__ import annotations
+
+import re
+from datetime import date, datetime, timedelta
+
+from gpu_accounting.core.errors import UsageError
+
+PERIODS = ("day", "week", "month")
+
+_UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
+_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
+_SPELLING = re.compile(
+    r"(?:(?P<near>today|tomorrow)|(?P<y>\d{4})-(?P<m>\d\d?)-(?P<d>\d\d?)"
+    r"|(?P<month>\d\d?(?=[/.])|\d\d)[/.]?(?P<day>\d\d?)(?:[/.]?(?P<year>\d\d))?(?!:))?"
+    rf"[-t ]*(?:(?P<named>{'|'.join(_HOURS)})|(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d))? *(?P<half>[ap]m)?)?",
+    re.ASCII,
+)
+
+
+def parse(text: str, now: float) -> int:
+    try:
+        return _parse(text.strip().lower(), now)
+    except (ValueError, OverflowError) as error:
+        raise UsageError(
+            f"{text!r} is not a time; write one like 2025-03-30, 2025-03-30T14:00, 14:00, 03/30 or now-7days"
+        ) from error
+
+
+def _parse(text: str, now: float) -> int:
+    if match := re.fullmatch(r"now *(?:([+-]\d{1,10}) *([a-z]*))?", text):
+        [seconds, *_] = [size for unit, size in _UNIT_SECONDS.items() if unit.startswith(match[2] or "")] or [
+            0
+        ]
+        if not seconds:
+            raise ValueError(text)
+        return max(0, int(now) + int(match[1] or 0) * seconds)
+    if match := re.fullmatch(r"uts(\d{1,10})", text):
+        return int(match[1])
+    match = _SPELLING.fullmatch(text)
+    if not match or not any(match.groups()):
+        raise ValueError(text)
+    day = date.fromtimestamp(now) + timedelta(match["near"] == "tomorrow")
+    if match["y"]:
+        day = date(int(match["y"]), int(match["m"]), int(match["d"]))
+    elif match["month"]:
+        month = int(match["month"])
+        year = 2000 + int(match["year"]) if match["year"] else day.year - (month > day.month)
+        day = date(year, month, int(match["day"]))
+    hour = _HOURS.get(match["named"], int(match["H"] or 0))
+    if match["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError(text)
+        hour = hour % 12 + 12 * (match["half"] == "pm")
+    moment = datetime(day.year, day.month, day.day, hour, int(match["M"] or 0), int(match["S"] or 0))
+    return max(0, int(moment.timestamp()))
+
+
+def bucket(period: str, moment: float) -> tuple[str, int, int]:
+    """The name, start and end of the day, ISO week or month that holds a moment."""
+    first = date.fromtimestamp(moment)
+    if period == "day":
+        name, after = first.isoformat(), first + timedelta(1)
+    elif period == "week":
+        first -= timedelta(first.weekday())
+        name, after = first.strftime("%G-W%V"), first + timedelta(7)
+    else:
+        first = first.replace(day=1)
+        name, after = first.strftime("%Y-%m"), (first + timedelta(31)).replace(day=1)
+    start, end = (int(datetime(day.year, day.month, day.day).timestamp()) for day in (first, after))
+    return name, start, end

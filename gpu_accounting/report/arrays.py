@@ -1,0 +1,106 @@
+"""The tasks of an array, seen as one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+from gpu_accounting.core.site import Site
+from gpu_accounting.core.usage import Totals, add
+from gpu_accounting.report import findings, units, words
+from gpu_accounting.report.findings import Finding
+from gpu_accounting.report.summary import Summary
+
+_OUTLIER_POINTS = 25
+_NAMED_OUTLIERS = 5
+_OF_MEMORY = ("smaller_gpu", "memory_full")
+
+
+@dataclass(frozen=True)
+class Array:
+    runs: list[Summary]
+
+    @property
+    def label(self) -> str:
+        return str(self.runs[0].run.last.array_job)
+
+    @property
+    def task_count(self) -> int:
+        return len({summary.run.last.label for summary in self.runs})
+
+    @cached_property
+    def totals(self) -> Totals:
+        return add(summary.totals for summary in self.runs)
+
+    @cached_property
+    def shares(self) -> list[tuple[float, str]]:
+        """Each run's utilisation, where it is a true figure, with its task; the lowest first."""
+        return sorted((one.totals.utilization or 0, one.run.last.label) for one in self.runs if one.is_whole)
+
+    @property
+    def outliers(self) -> list[tuple[float, str]]:
+        """The farthest from the median first."""
+        if len(self.shares) < 3:
+            return []
+        middle = median(share for share, _ in self.shares)
+        far = [pair for pair in self.shares if abs(pair[0] - middle) >= _OUTLIER_POINTS]
+        return sorted(far, key=lambda pair: -abs(pair[0] - middle))
+
+    @property
+    def fullest(self) -> Summary | None:
+        known = [summary for summary in self.runs if summary.totals.peak_memory_upper_mib is not None]
+        return max(known, key=lambda summary: summary.totals.peak_memory_upper_mib or 0, default=None)
+
+    def findings(self, site: Site) -> list[Finding]:
+        """Those that hold for at least half of the runs. Advice on memory goes by the fullest."""
+        judged = [one for one in self.runs if one.has_record and findings.can_judge(one, site.thresholds)]
+        found = [(one, finding) for one in judged for finding in findings.of(one, site)]
+        counts = Counter(finding.code for _, finding in found)
+        all_known = all(one.is_whole for one in self.runs if one.run.end)
+        fullest = self.fullest
+        chosen: dict[str, Finding] = {}
+        for one, finding in found:
+            task = one.run.last.label
+            if finding.code in _OF_MEMORY:
+                if one is fullest and (all_known or finding.code == "memory_full"):
+                    chosen[finding.code] = finding._replace(
+                        evidence=f"In the fullest task, {task}: {finding.evidence}"
+                    )
+            elif 2 * counts[finding.code] >= len(judged):
+                often = f"In {counts[finding.code]} of {len(judged)} runs, as in {task}"
+                chosen.setdefault(finding.code, finding._replace(evidence=f"{often}: {finding.evidence}"))
+        return list(chosen.values())
+
+    def describe(self) -> str:
+        sentences = [f"Array {self.label} has {words.count(self.task_count, 'task')} here."]
+        if self.shares:
+            low, middle, high = self.shares[0][0], median(s for s, _ in self.shares), self.shares[-1][0]
+            sentences.append(
+                f"Utilisation runs from {units.percent(low)} to {units.percent(high)},"
+                f" with a median of {units.percent(middle)}."
+            )
+        if self.outliers:
+            named = [f"{task} ({units.percent(share)})" for share, task in self.outliers[:_NAMED_OUTLIERS]]
+            more = len(self.outliers) - len(named)
+            sentences.append(f"Outliers: {', '.join(named)}{f' and {more} more' if more else ''}.")
+        if fullest := self.fullest:
+            peak = units.memory(fullest.totals.peak_memory_mib, fullest.totals.peak_memory_upper_mib)
+            sentences.append(f"The largest peak of memory is {peak}, in {fullest.run.last.label}.")
+        return " ".join(sentences)
+
+
+def fold(summaries: Iterable[Summary]) -> list[Summary | Array]:
+    """Each array of several tasks in the place of its first."""
+    groups: dict[object, list[Summary]] = {}
+    for summary in summaries:
+        row = summary.run.last
+        groups.setdefault(
+            (row.cluster, row.array_job, row.user) if row.array_job else id(summary), []
+        ).append(summary)
+    folded: list[Summary | Array] = []
+    for runs in groups.values():
+        folded += [Array(runs)] if Array(runs).task_count > 1 else runs
+    return folded

@@ -1,0 +1,82 @@
+"""A mail for each user whose GPUs stood idle for long. It is written to a file, and not sent."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from email.message import EmailMessage
+from email.utils import formatdate
+
+from gpu_accounting import files
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.core.site import Site
+from gpu_accounting.report import columns, document, findings, period, text, units, views, words
+from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report.page import Block, Heading, Table, Text
+from gpu_accounting.report.rollup import Rollup
+from gpu_accounting.report.summary import Summary
+
+_WORST_JOBS = 5
+_KEPT_RUNS = 1000  # for each user
+_COLUMNS = ("job", "name", "gpu_count", "gpu_hours", "idle_gpu_hours", "utilization")
+
+
+def write(
+    directory: str,
+    summaries: Iterable[Summary],
+    selection: Selection,
+    site: Site,
+    warn: Callable[[str], None],
+) -> list[str]:
+    """Return the paths of the mails. A lower bound of use is no proof of idleness, and is left out."""
+    rollup = Rollup(["user"], selection)
+    idlest: defaultdict[str, list[tuple[int, int, Summary]]] = defaultdict(list)
+    order = itertools.count()
+    for summary in summaries:
+        if summary.is_whole and findings.can_judge(summary, site.thresholds):
+            rollup.add_summary(summary)
+            kept = idlest[summary.run.last.user]
+            keep = heapq.heappush if len(kept) < _KEPT_RUNS else heapq.heappushpop
+            keep(kept, (summary.idle_ms or 0, next(order), summary))
+    os.makedirs(directory, 0o700, exist_ok=True)
+    paths = []
+    for row in rollup.result(site)[0]:
+        user, idle_hours = row["user"] or "", row["idle_gpu_hours"] or 0
+        if idle_hours <= site.thresholds.digest_idle_gpu_hours:
+            continue
+        if user.isdigit() or not re.fullmatch(r"\w[\w.-]*(@[\w.-]+)?", user, re.ASCII):
+            warn(f"no mail is written for user {user!r}: the name is not a mail address")
+            continue
+        opening = (
+            f"Your jobs held {units.amount(row['measured_gpu_hours'])} measured GPU-hours"
+            f" {period.window(selection)}".rstrip()
+            + f", of which {units.amount(idle_hours)} were idle. These jobs had the most idle time:"
+        )
+        mail = EmailMessage()
+        mail["From"] = site.mail_from
+        mail["To"] = f"{user}@{site.mail_domain}" if site.mail_domain and "@" not in user else user
+        mail["Subject"] = f"Your GPU jobs left {units.amount(idle_hours)} GPU-hours idle"
+        mail["Date"] = formatdate(localtime=True)
+        mail["Auto-Submitted"] = "auto-generated"
+        blocks = [Text([" ".join(opening.split())]), *_worst([one for *_, one in sorted(idlest[user])], site)]
+        mail.set_content(text.terminal(blocks, text.Style()) + "\n", cte="7bit")
+        paths.append(os.path.join(directory, f"{user}.eml"))
+        files.write(paths[-1], bytes(mail))
+    return paths
+
+
+def _worst(summaries: list[Summary], site: Site) -> list[Block]:
+    items = sorted(fold(summaries), key=lambda one: (one.totals.busy_ms or 0) - one.totals.measured_ms)[
+        :_WORST_JOBS
+    ]
+    lines = [document.line(item, site) for item in items]
+    blocks: list[Block] = [Table(columns.choose(columns.JOB, _COLUMNS), lines)]
+    for item, line in zip(items, lines):
+        if found := item.findings(site) if isinstance(item, Array) else findings.of(item, site):
+            blocks += [Heading(f"Job {line['job']}: {line['name'] or ''}"), *views.advice(found)]
+    first = lines[0]["job"].partition("_[")[0]
+    return [*blocks, Text([words.SHARE_OF_MEASURED, f"For each GPU of a job, run: gpu-report --job {first}"])]

@@ -1,0 +1,218 @@
+"""From what was asked to what is printed: one job, a list or a roll-up, in any format."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpu_accounting.core.jobids import JobId
+from gpu_accounting.core.selection import FOREVER, Selection
+from gpu_accounting.core.site import Site
+from gpu_accounting.report import columns, document, period, text, views, words
+from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report.columns import Column
+from gpu_accounting.report.page import Block, Cells, Heading, Text
+from gpu_accounting.report.rollup import Rollup
+from gpu_accounting.report.sources import Source, oldest_first
+from gpu_accounting.report.summary import Summary
+
+FORMATS = ("table", "json", "csv", "markdown", "html")
+
+_RUN_KEYS = ["job", "cluster", "user", "account", "state", "start", "end"]
+_GPU_KEYS = [
+    "node",
+    "index",
+    "uuid",
+    "name",
+    "memory_total_mib",
+    "gpu_seconds",
+    "measured_gpu_seconds",
+    "busy_seconds",
+]
+_GPU_KEYS += ["utilization", "peak_memory_mib", "peak_memory_upper_mib", "energy_joules", "notes"]
+
+
+class Answer(NamedTuple):
+    output: str
+    remarks: list[str]  # for standard error, where the format has no room for sentences
+    has_figures: bool
+
+
+@dataclass
+class Request:
+    selection: Selection
+    site: Site
+    ids: Sequence[JobId] = ()
+    group_by: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    sort: Sequence[str] = ()
+    top: int | None = None
+    processes: bool = False
+    unfold: bool = False
+    format: str = "table"
+    style: text.Style = field(default_factory=text.Style)
+
+    def answer(self, source: Source) -> Answer:
+        table = columns.GROUP if self.group_by else columns.JOB
+        chosen = columns.choose(table, self.columns)
+        self._order([], table)  # a bad name is refused before a long read
+        if self.group_by:
+            return self._rollup(source, chosen)
+        summaries, remarks = self.runs(source)
+        if self.ids and not (chosen or self.sort or self.top):
+            return self._jobs(summaries, remarks)
+        return self._list(summaries, remarks, chosen)
+
+    def runs(self, source: Source) -> tuple[list[Summary], list[str]]:
+        """The runs asked for, and a sentence for each job that was named and has no figures."""
+        if not self.ids:
+            return oldest_first(source.selected(self.selection)), []
+        found, unknown = source.named(self.ids, self.selection)
+        now = time.time()
+        remarks = [remark for summary in found if (remark := words.why_no_figures(summary, now))]
+        remarks += [
+            f"Job {job} is unknown: Slurm's accounting has no such job that you may see." for job in unknown
+        ]
+        return [one for one in found if one.run.start and one.held_gpus], remarks
+
+    def _jobs(self, summaries: list[Summary], remarks: list[str]) -> Answer:
+        ended = [summary for summary in summaries if summary.run.end]
+        has_figures = any(summary.has_record for summary in ended)
+        remarks = remarks or [self._nothing()] * (not has_figures)
+        if self.format == "json":
+            return Answer(json.dumps(document.jobs(ended, self.site), indent=2), remarks, has_figures)
+        if self.format == "csv":
+            return Answer(self._job_csv(ended), remarks, has_figures)
+        blocks = views.jobs(ended, self.site, processes=self.processes, unfold=self.unfold)
+        return self._page(blocks, remarks, has_figures)
+
+    def _job_csv(self, summaries: list[Summary]) -> str:
+        """A row for each GPU, or each process. A run whose GPUs are not listed has one row of its totals."""
+        rows = []
+        for summary in summaries:
+            facts = {key: value for key, value in document.facts(summary).items() if key in _RUN_KEYS}
+            if self.processes:
+                rows += [{**facts, **row} for row in views.process_rows(summary)]
+            else:
+                rows += [
+                    {**facts, **row} for row in list(views.gpu_rows(summary)) or [summary.totals.public()]
+                ]
+        keys = (
+            [*_RUN_KEYS[:4], *(column.key for column in columns.PROCESS)]
+            if self.processes
+            else _RUN_KEYS + _GPU_KEYS
+        )
+        return text.comma_separated(keys, rows)
+
+    def _list(self, summaries: list[Summary], remarks: list[str], chosen: list[Column]) -> Answer:
+        # Programs get every run, and people one line for an array.
+        folded = not self.unfold and self.format not in ("json", "csv")
+        items: Sequence[Summary | Array] = fold(summaries) if folded else summaries
+        rows = self._order([{**document.line(item, self.site), "item": item} for item in items], columns.JOB)
+        items = [row["item"] for row in rows]
+        runs = [run for item in items for run in (item.runs if isinstance(item, Array) else [item])]
+        remarks = remarks or [self._nothing()] * (not rows)
+        keys = [column.key for column in chosen]
+        if self.format == "json":
+            listed = (
+                {"jobs": [{key: row[key] for key in keys} for row in rows]}
+                if keys
+                else document.jobs(runs, self.site)
+            )
+            return Answer(json.dumps(listed, indent=2), remarks, bool(rows))
+        if self.format == "csv":
+            every = [key for key in columns.JOB if key not in ("tasks", "spread")]
+            return Answer(text.comma_separated(keys or every, rows), remarks, bool(rows))
+        blocks: list[Block] = []
+        if rows:
+            blocks = [
+                Heading("GPU jobs", period.window(self.selection)),
+                *views.list_page(items, rows, chosen, self.site),
+            ]
+        if rows and self.format == "html":
+            overview = period.Overview(self.selection)
+            for summary in summaries:
+                overview.add(summary)
+            blocks += overview.blocks(self.site)
+        return self._page(blocks, remarks, bool(rows))
+
+    def _rollup(self, source: Source, chosen: list[Column]) -> Answer:
+        rollup = Rollup(self.group_by, self.selection)
+        overview = period.Overview(self.selection) if self.format == "html" else None
+        summed = None if overview else rollup
+        for summary in (
+            self.runs(source)[0] if self.ids else source.selected(self.selection, self.group_by, summed)
+        ):
+            rollup.add_summary(summary)
+            if overview:
+                overview.add(summary)
+        groups, total = rollup.result(self.site)
+        rows = self._order(groups, columns.GROUP)
+        remarks = [self._nothing()] * (not rows)
+        keys = [column.key for column in period.group_columns(self.group_by, chosen, total, self.site)]
+        if self.format == "json":
+            start, end = self.selection.start, self.selection.end
+            window = {"start": start or None, "end": end if end < FOREVER else None}
+            rows = [{key: row.get(key) for key in keys} for row in rows] if chosen else rows
+            content = {
+                "group_by": self.group_by,
+                **window,
+                "currency": self.site.currency or None,
+                "groups": rows,
+                "total": total,
+            }
+            return Answer(json.dumps(content, indent=2), remarks, bool(rows))
+        if self.format == "csv":
+            causes = sorted(total["unmeasured_gpu_hours"])
+            rows = [
+                {**row, **{f"unmeasured_{c}": row["unmeasured_gpu_hours"].get(c, 0) for c in causes}}
+                for row in rows
+            ]
+            every = [
+                *self.group_by,
+                *(key for key in total if key in columns.GROUP),
+                *(f"unmeasured_{c}" for c in causes),
+            ]
+            return Answer(text.comma_separated(keys if chosen else every, rows), remarks, bool(rows))
+        if not rows:
+            return self._page([], remarks, False)
+        blocks = period.rollup_page(self.group_by, rows, total, chosen, self.selection, self.site)
+        if len(rows) < len(groups):
+            remarks = [f"The total is of all {len(groups)} groups, of which {len(rows)} are shown."]
+        return self._page(blocks + (overview.blocks(self.site) if overview else []), remarks, True)
+
+    def _order(self, rows: list[dict[str, Any]], table: dict[str, Column]) -> list[dict[str, Any]]:
+        """Figures sort largest first and text from A, unless a + or - says otherwise. Unknown goes last."""
+        for word in reversed(self.sort or ["idle_gpu_hours"] * bool(self.top)):
+            [column] = columns.choose(table, [word.lstrip("+-")])
+            down = word.startswith("-") or not (column.is_text or word.startswith("+"))
+            known = [row for row in rows if row.get(column.key) is not None]
+            known.sort(key=lambda row: _sortable(row, column.key), reverse=down)
+            rows = known + [row for row in rows if row.get(column.key) is None]
+        return rows[: self.top]
+
+    def _nothing(self) -> str:
+        users = self.selection.users
+        whose = f" of {', '.join(sorted(users))}" * bool(users)
+        hint = " Widen the search with -S for an earlier start" + ", or -a for all users" * bool(users) + "."
+        window = period.window(self.selection)
+        return f"No GPU job{whose} matches{f' {window}' * bool(window)}." + hint * bool(window)
+
+    def _page(self, blocks: list[Block], remarks: list[str], has_figures: bool) -> Answer:
+        blocks = blocks + [Text(remarks)] * bool(remarks)
+        if self.format == "html":
+            from gpu_accounting.report import web
+
+            return Answer(web.render(blocks), [], has_figures)
+        return Answer(
+            text.markdown(blocks) if self.format == "markdown" else text.terminal(blocks, self.style),
+            [],
+            has_figures,
+        )
+
+
+def _sortable(row: Cells, key: str) -> Any:
+    return (len(row[key].partition("_")[0].partition("+")[0]), row[key]) if key == "job" else row[key]

@@ -1,0 +1,132 @@
+"""Where runs come from: sacct, the database, the ledger alone, or text."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from gpu_accounting.core import jobids
+from gpu_accounting.core.config import Config
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.jobids import JobId
+from gpu_accounting.core.runs import Row, chain
+from gpu_accounting.core.selection import Selection
+from gpu_accounting.formats import saved
+from gpu_accounting.report import lines, sacct
+from gpu_accounting.report.rollup import HOUR_MS, Rollup
+from gpu_accounting.report.summary import Summary, summarise
+
+NAMES = ("auto", "sacct", "db", "ledger", "-")
+
+
+class Source(NamedTuple):
+    name: str
+    config: Config
+    warn: Callable[[str], None]
+    text: Iterable[str] = ()
+    # Passes items through, and may show how many there have been.
+    watch: Callable[[Iterable[Any]], Iterable[Any]] = iter
+
+    @property
+    def _is_database(self) -> bool:
+        return self.name in ("db", "ledger") or (self.name == "auto" and self.config.database is not None)
+
+    def named(self, ids: Sequence[JobId], selection: Selection) -> tuple[list[Summary], list[JobId]]:
+        """The runs of these jobs that the selection admits, oldest first, and the ids that name no job."""
+        if self._is_database:
+            with self._remedied():
+                from gpu_accounting.report import database  # it takes longer to import than sacct to answer
+
+                found = database.named(ids, selection.clusters, self.config, self.warn, self.name == "ledger")
+        elif self.name == "-":
+            rows = lines.rows(self._text(selection, []), self.warn)
+            numbers = {job_id.number for job_id in ids}
+            wanted = (row for row in rows if not numbers.isdisjoint((row.job_id, row.array_job, row.het_job)))
+            found = list(map(summarise, chain(wanted)))
+        else:
+            found = list(map(summarise, chain(self._ask_sacct(ids, selection))))
+        selected, unknown = jobids.select(ids, [summary.run for summary in found])
+        chosen = set(map(id, selected))
+        return oldest_first(s for s in found if id(s.run) in chosen and _admits(selection, s)), unknown
+
+    def selected(
+        self, selection: Selection, keys: Sequence[str] = (), rollup: Rollup | None = None
+    ) -> Iterator[Summary]:
+        """The runs that held GPUs, in no order. Those that can be summed unread go into `rollup` instead."""
+        if self._is_database:
+            found = self.watch(self._from_database(selection, rollup))
+        else:
+            read = self._text(selection, keys) if self.name == "-" else sacct.between(selection)
+            read = read._replace(values=self.watch(read.values))
+            rows = lines.rows(lines.sum_the_plain(read, selection, rollup) if rollup else read, self.warn)
+            found = lines.summaries(rows, lambda held: self._completed(held, selection))
+        return (one for one in found if one.run.start and one.held_gpus and _admits(selection, one))
+
+    def _text(self, selection: Selection, keys: Sequence[str]) -> saved.Lines:
+        read = saved.read(self.text, self.warn)
+        lines.require(read.columns, selection, keys)
+        return read
+
+    def _ask_sacct(self, ids: Sequence[object], selection: Selection) -> Iterable[Row]:
+        rows = lines.rows(sacct.named(ids, selection.clusters), self.warn)
+        return {(row.cluster, row.job_id, row.submit): row for row in rows}.values()
+
+    def _completed(self, held: list[Row], selection: Selection) -> Iterable[Row]:
+        """sacct gives only those rows of a resized run that touch the window, so ask for the others."""
+        if self.name == "-":
+            return held
+        keys = {(row.cluster, row.job_id, row.submit) for row in held}
+        runs = chain(self._ask_sacct(sorted({row.job_id for row in held}), selection))
+        rows: list[Row] = []
+        for run in runs:
+            own = [(row.cluster, row.job_id, row.submit) in keys for row in run.rows]
+            # A last row that has no record and began when it was submitted has been counted by itself.
+            counted = not own[-1] and run.last.start >= run.last.submit and not run.last.comment
+            if any(own):
+                rows += run.rows[:-1] if counted else run.rows
+        return rows
+
+    def _from_database(self, selection: Selection, rollup: Rollup | None) -> Iterator[Summary]:
+        with self._remedied():
+            from gpu_accounting.report import database
+
+            yield from database.between(selection, self.config, self.warn, self.name == "ledger", rollup)
+
+    @contextlib.contextmanager
+    def _remedied(self) -> Iterator[None]:
+        config = self.config
+        if config.database is None:
+            remedy = (
+                "run as root" if isinstance(config.unreadable, PermissionError) else "name one with --config"
+            )
+            raise SourceError(f"{config.why_no_database}; {remedy}, or use --source sacct")
+        for problem in config.problems:
+            self.warn(problem)
+        try:
+            yield
+        except SourceError as error:
+            raise SourceError(f"{error}, or use --source sacct") from error
+
+
+def oldest_first(summaries: Iterable[Summary]) -> list[Summary]:
+    def age(summary: Summary) -> tuple[float, str, int]:
+        run = summary.run
+        return run.start or float("inf"), run.last.cluster, run.last.job_id
+
+    return sorted(summaries, key=age)
+
+
+def _admits(selection: Selection, summary: Summary) -> bool:
+    if not selection.admits(summary.run):
+        return False
+    totals = summary.totals
+    if selection.min_gpu_hours is not None and (totals.gpu_ms or 0) < selection.min_gpu_hours * HOUR_MS:
+        return False
+    if selection.below is not None and not (summary.is_whole and (totals.utilization or 0) < selection.below):
+        return False
+    if selection.models:
+        names = [gpu.identity.name or "" for _, gpu in summary.gpus]
+        names += [name.partition(":")[2] for name in summary.run.rows[0].gres or ()]
+        return any(model.lower() in name.lower() for model in selection.models for name in names)
+    return True

@@ -1,0 +1,146 @@
+"""The pages about single jobs and lists of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpu_accounting.core.arithmetic import from_thousandths
+from gpu_accounting.core.site import Site
+from gpu_accounting.core.usage import add
+from gpu_accounting.report import columns, document, findings, units, words
+from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report.columns import Column
+from gpu_accounting.report.findings import Finding
+from gpu_accounting.report.page import Block, Cells, Heading, Table, Text, Timeline
+from gpu_accounting.report.summary import Summary
+
+UNFOLDED_TASKS = 8  # an array with more is one line unless it is unfolded
+
+
+def jobs(
+    summaries: Sequence[Summary], site: Site, *, processes: bool = False, unfold: bool = False
+) -> list[Block]:
+    """A table for each run that has figures, and their total if there are several."""
+    runs_of = Counter(map(_job, summaries))
+    seen: Counter[tuple[str, str]] = Counter()
+    several_clusters = len({cluster for cluster, _ in runs_of}) > 1
+
+    def titled(summary: Summary, found: Sequence[Finding]) -> list[Block]:
+        cluster, label = job = _job(summary)
+        seen[job] += 1
+        title = f"Job {label}" + f" on {cluster}" * several_clusters
+        title += f", run {seen[job]} of {runs_of[job]}" * (runs_of[job] > 1)
+        return run(title, summary, found, processes=processes) if summary.has_record else []
+
+    blocks: list[Block] = []
+    for item in fold(summaries):
+        if isinstance(item, Summary):
+            blocks += titled(item, findings.of(item, site))
+            continue
+        if unfold or processes or item.task_count <= UNFOLDED_TASKS:
+            blocks += [block for summary in item.runs for block in titled(summary, [])]
+        else:
+            blocks.append(listing([document.line(item, site)], None, site))
+        blocks += [Text([item.describe()]), *advice(item.findings(site))]
+    if blocks and len(summaries) > 1:
+        total = add(summary.totals for summary in summaries)
+        figures = (
+            f"Utilisation {units.percent(total.utilization)}, energy {units.energy(total.energy_joules)}."
+        )
+        blocks.append(Text([f"Total of {len(summaries)} runs: {words.gpu_time(total)} {figures}"]))
+    return blocks
+
+
+def _job(summary: Summary) -> tuple[str, str]:
+    return summary.run.last.cluster, summary.run.last.label
+
+
+def run(title: str, summary: Summary, found: Sequence[Finding], *, processes: bool = False) -> list[Block]:
+    whole, row = summary.run, summary.run.last
+    facts = [
+        row.user and f"user {row.user}",
+        row.state,
+        f"started {units.moment(whole.start)}" * row.dated,
+        f"elapsed {units.duration(whole.elapsed_ms)}" * row.timed,
+    ]
+    count = from_thousandths(summary.totals.milligpus)
+    total = {
+        **summary.totals.public(),
+        "node": "Total",
+        **({"name": words.count(count, "GPU")} if count else {}),
+    }
+    blocks: list[Block] = [
+        Heading(f"{title}: {row.name}" if row.name else title, ", ".join(filter(None, facts))),
+        Table(columns.GPU, list(gpu_rows(summary)), total, keys=2),
+        Timeline(summary),
+    ]
+    if processes:
+        rows = process_rows(summary)
+        blocks.append(Table(columns.PROCESS, rows, keys=3) if rows else Text(["No processes are on record."]))
+    said = any(finding.code in ("unused_gpus", "exclusive_gpus", "crowded_gpu") for finding in found)
+    sentences = [words.gpu_time(summary.totals), *words.explanations(summary, unused=not said)]
+    return [*blocks, Text(sentences), *advice(found)]
+
+
+def gpu_rows(summary: Summary) -> Iterator[dict[str, Any]]:
+    for node in summary.usage.nodes:
+        if not node.gpus:
+            count = from_thousandths(node.totals.milligpus)
+            yield {
+                "node": node.node,
+                "name": words.count(count, "GPU") if count else None,
+                **node.totals.public(),
+            }
+        yield from (document.gpu(node.node, gpu) for gpu in node.gpus)
+
+
+def process_rows(summary: Summary) -> list[dict[str, Any]]:
+    return [
+        {"node": node or None, "index": gpu.identity.index, **document.process(process)}
+        for node, gpu in summary.gpus
+        for process in gpu.processes or ()
+    ]
+
+
+def advice(found: Sequence[Finding]) -> list[Block]:
+    sentences = [" ".join(filter(None, [one.evidence, one.advice, one.help])) for one in found]
+    return [Text(sentences, bullets=True)] if found else []
+
+
+def listing(
+    rows: Sequence[Cells], chosen: Sequence[Column] | None, site: Site, total: Cells | None = None
+) -> Table:
+    if not chosen:
+        dull = {"spread"} if not any(row["spread"] for row in rows) else set()
+        dull |= {key for key in ("name", "state") if not any(row[key] for row in rows)}
+        dull |= {"user"} if len({row["user"] for row in rows}) == 1 else set()
+        keys = [key for key in columns.JOB_DEFAULT if key not in dull]
+        keys[1:1] = ["cluster"] * (len({row["cluster"] for row in rows}) > 1)
+        chosen = columns.choose(columns.JOB, keys)
+    return Table(
+        priced(chosen, site),
+        rows,
+        total and {**total, chosen[0].key: "Total"} if chosen[0].is_text else total,
+    )
+
+
+def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
+    return [
+        column._replace(head=f"Cost {site.currency}".strip()) if column.key == "cost" else column
+        for column in chosen
+    ]
+
+
+def list_page(
+    items: Sequence[Summary | Array], rows: Sequence[Cells], chosen: Sequence[Column] | None, site: Site
+) -> list[Block]:
+    totals = add(item.totals for item in items)
+    total = {key: value for key, value in document.hours(totals).items() if key != "gpu_count"}
+    sentences = [words.gpu_time(totals), words.SHARE_OF_MEASURED]
+    if flagged := [row["job"].partition("_[")[0] for row in rows if row["findings"]]:
+        sentences.append(
+            f"{words.count(len(flagged), 'job')} could do better: see gpu-report --job {flagged[-1]}"
+        )
+    return [listing(rows, chosen, site, total if len(rows) > 1 else None), Text(sentences)]
