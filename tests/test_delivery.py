@@ -80,6 +80,15 @@ def test_a_record_waits_for_a_late_row_then_for_its_end_then_for_its_steps(host,
     assert ours(db, key)["utilization"] == 80
 
 
+def test_a_record_waits_for_the_row_that_slurm_22_05_fills_in_late(host, db):
+    now = int(time.time())
+    key = db.add_job(1234, now - 1, now, job_name="allocation", partition="", account=None, id_user=0)
+    host.spool.add(at(now - 1, now))
+    assert "account and partition" in host.flush(expect=75).stderr
+    db.update(key, job_name="train", partition="gpu")
+    host.flush()
+
+
 def test_a_step_that_never_closes_holds_a_record_for_ten_minutes_only(host, db):
     end = int(time.time()) - 601
     key = db.add_job(1234, end - 100, end)

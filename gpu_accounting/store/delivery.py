@@ -99,6 +99,8 @@ class Delivery:
         ended_seconds = time.time() - self._clock_offset - run.end
         if ended_seconds >= STEPS_SECONDS:
             return
+        if (run.last.name, run.last.partition) == ("allocation", ""):  # 22.05 stores a short job's end first
+            raise NotYetError("slurmdbd has not yet stored the job's name, account and partition")
         open_steps = table.has_open_steps(run)
         if open_steps:
             raise NotYetError("slurmdbd has not yet stored the end of the job's steps")

@@ -19,17 +19,16 @@ WITH runs AS (
     SELECT nodelist AS node, time_end, ours IS NOT NULL AS reported
     FROM runs
     WHERE ours IS NOT NULL OR (no_comment AND time_end < UNIX_TIMESTAMP() - 600)
-), marked AS (
-    SELECT node, time_end, reported,
-        MAX(IF(reported, time_end, NULL)) OVER (PARTITION BY node) AS last_report
-    FROM owed
+), latest AS (
+    SELECT node, MAX(time_end) AS last_report FROM owed WHERE reported GROUP BY node
 )
-SELECT node, FROM_UNIXTIME(MAX(last_report)) AS last_reported,
+SELECT owed.node, FROM_UNIXTIME(MAX(last_report)) AS last_reported,
     COUNT(*) AS missed_runs, FROM_UNIXTIME(MAX(time_end)) AS last_missed
-FROM marked
+FROM owed
+LEFT JOIN latest ON latest.node = owed.node
 WHERE NOT reported AND time_end > COALESCE(last_report, 0)
-GROUP BY node
-ORDER BY missed_runs DESC, node;
+GROUP BY owed.node
+ORDER BY missed_runs DESC, owed.node;
 
 -- GPU jobs that say nothing of one node: they had several, or a comment that this cannot read.
 SELECT COUNT(*) AS skipped_rows

@@ -8,14 +8,14 @@ WITH owed AS (
     FROM gpu_run AS r
     JOIN gpu_node AS n ON n.run_id = r.run_id
     WHERE r.cluster = 'mycluster' AND r.time_end > @since
-), marked AS (
-    SELECT node, time_end, reported,
-        MAX(IF(reported, time_end, NULL)) OVER (PARTITION BY node) AS last_report
-    FROM owed
+), latest AS (
+    -- Not a window function: MariaDB works out MAX over a window afresh for each row.
+    SELECT node, MAX(time_end) AS last_report FROM owed WHERE reported GROUP BY node
 )
-SELECT node, FROM_UNIXTIME(MAX(last_report)) AS last_reported,
+SELECT owed.node, FROM_UNIXTIME(MAX(last_report)) AS last_reported,
     COUNT(*) AS missed_runs, FROM_UNIXTIME(MAX(time_end)) AS last_missed
-FROM marked
+FROM owed
+LEFT JOIN latest ON latest.node = owed.node
 WHERE NOT reported AND time_end > COALESCE(last_report, 0)
-GROUP BY node
-ORDER BY missed_runs DESC, node;
+GROUP BY owed.node
+ORDER BY missed_runs DESC, owed.node;

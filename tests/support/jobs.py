@@ -22,8 +22,7 @@ def reported(cluster, job, runs=1, seconds=120):
     def whole():
         found = report(cluster, job)
         lacking = any({"no_record", "missing_nodes"} & set(run["notes"]) for run in found)
-        # On 22.05 a short job's row names root for its first seconds.
-        return len(found) == runs and not lacking and all(run["user"] != "root" for run in found) and found
+        return len(found) == runs and not lacking and found
 
     found = wait_until(whole, f"the records of job {job}", seconds)
     assert report(cluster, job, "--source", "db", user="root") == found
