@@ -7,9 +7,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tabulate import tabulate
+
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError
-from gpu_accounting.report import text, units
+from gpu_accounting.report import units
 from gpu_accounting.spool import ASIDE, WAITING, Spool, spools
 
 if TYPE_CHECKING:
@@ -65,6 +67,5 @@ def describe(config: Config) -> str:
                 rows.append([state, age, entry.name, spool.reason(entry) or "no flush has tried it yet"])
     if not rows:
         return f"Nothing waits in {config.state_dir}, and nothing is set aside."
-    return text.grid(
-        ["State", "Age", "Record", "Reason"], [list(map(units.plain, row)) for row in rows], "lrll"
-    )
+    cells = [list(map(units.plain, row)) for row in rows]
+    return tabulate(cells, ["State", "Age", "Record", "Reason"], tablefmt="plain", disable_numparse=True)

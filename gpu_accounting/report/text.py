@@ -9,8 +9,6 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tabulate import tabulate
-
 from gpu_accounting.report import units
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.page import Block, Cells, Heading, Table, Text
@@ -48,12 +46,7 @@ def terminal(blocks: Iterable[Block], style: Style) -> str:
             for panel in _panels(block, cells):
                 chosen = [block.columns[place] for place in panel]
                 cut = _cut(chosen, [cells[place] for place in panel])
-                painted = [
-                    _painted(column, texts, rows) if style.colour else texts
-                    for column, texts in zip(chosen, cut)
-                ]
-                heads, *body = zip(*painted)
-                parts.append(grid(heads, body, "".join("l" if c.is_text or c.bar else "r" for c in chosen)))
+                parts.append(_aligned(chosen, cut, rows if style.colour else ()))
     return "\n\n".join(parts)
 
 
@@ -69,10 +62,14 @@ def paragraph(text: str, bullet: str = "") -> str:
     return "\n".join(lines).replace("\0", " ")
 
 
-def grid(heads: Sequence[str], rows: Sequence[Sequence[str]], sides: str) -> str:
-    """The heads go in as a row, since tabulate pads those that it is told of."""
-    alignment = [{"l": "left", "r": "right"}[side] for side in sides]
-    return tabulate([heads, *rows], tablefmt="plain", disable_numparse=True, colalign=alignment)
+def _aligned(chosen: Sequence[Column], cells: list[list[str]], coloured_by: Sequence[Cells]) -> str:
+    """Not by tabulate, whose import would be a third of the time that a job's report takes."""
+    padded = []
+    for column, texts in zip(chosen, cells):
+        pad, width = str.ljust if column.is_text or column.bar else str.rjust, max(map(len, texts))
+        texts = [pad(text, width) for text in texts]
+        padded.append(_painted(column, texts, coloured_by) if coloured_by else texts)
+    return "\n".join((" " * _GAP).join(line).rstrip() for line in zip(*padded))
 
 
 def _cell(column: Column, row: Cells, style: Style) -> str:

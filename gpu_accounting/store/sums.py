@@ -16,12 +16,12 @@ _SHORT_KEY, _LONG_KEY = 100, 4000
 _run = runs.c
 _FIGURES = (_run.gpu_ms, _run.reported_gpu_ms, _run.measured_ms, _run.busy_ms, _run.energy_joules)
 
-# These hold their GPUs evenly from start to end, at one rate, and no other tool has figures to add.
+# Runs that can be summed hold their GPUs evenly from start to end, at one rate, and no other tool has
+# figures to add to them.
+_STEADY = sa.func.coalesce(_run.gpu_ms * 1000 == _run.milligpus * _run.elapsed_ms, False)
+_UNEVEN_NOTES = ("missing_nodes", "shared")
 _EVEN = sa.and_(
-    sa.func.coalesce(_run.gpu_ms * 1000 == _run.milligpus * _run.elapsed_ms, False),
-    _run.gpu_types.not_like("%,%"),
-    _run.notes.not_like("%missing_nodes%"),
-    _run.notes.not_like("%shared%"),
+    _STEADY, _run.gpu_types.not_like("%,%"), *(_run.notes.not_like(f"%{note}%") for note in _UNEVEN_NOTES)
 )
 
 
@@ -75,16 +75,19 @@ class Sums:
         first = sa.func.interval(_run.time_start, *numbers)
         last = sa.func.interval(sa.func.greatest(_run.time_start, _run.time_end - 1), *numbers)
         within = [_run.time_start >= self._selection.start, _run.time_end <= self._selection.end]
-        self._inside = sa.and_(*within, *([first == last] if edges else []), _EVEN)
+        within += [first == last] if edges else []
+        self._inside = sa.and_(*within, _EVEN)
         # One short binary key keeps the server's temporary table in memory, and tells Alice from alice.
         parts = [
-            sa.case((self._inside, first if edges else 1), else_=0),
+            sa.case((sa.and_(*within, _STEADY), first if edges else 1), else_=0),
             _run.gpu_types,
             _run.notes,
             *map(_column, fields),
         ]
         key = sa.func.concat_ws("\n", *parts)
-        figures = [sa.func.count(), *map(sa.func.sum, _FIGURES), sa.func.max(_run.peak_memory_mib)]
+        # Doubles add faster than decimals, and are exact up to 285,000 GPU-years.
+        doubles = (sa.func.sum(column + sa.literal_column("0e0")) for column in _FIGURES)
+        figures = [sa.func.count(), *doubles, sa.func.max(_run.peak_memory_mib)]
         for length in (_SHORT_KEY, _LONG_KEY):
             name = sa.cast(sa.func.left(key, length), sa.LargeBinary).label("name")
             query = self._scan(sa.select(name, *figures)).where(self._chosen).group_by(sa.text("name"))
@@ -93,7 +96,7 @@ class Sums:
                 break
         for text, *sums in map(tuple, rows):
             place, kind, notes, *values = bytes(text).decode().split("\n", 2 + len(fields))
-            if not int(place):
+            if not int(place) or "," in kind or any(note in notes for note in _UNEVEN_NOTES):
                 self._left_out = True
                 continue
             start = bounds[int(place) - 1]
