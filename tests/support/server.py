@@ -93,6 +93,7 @@ class Server:
     @contextlib.contextmanager
     def frozen(self):
         self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)  # its threads do not all stop at once
         try:
             yield
         finally:
