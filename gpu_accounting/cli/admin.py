@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from gpu_accounting.cli import shell
+from gpu_accounting.cli import doctor, install, selftest, shell
 from gpu_accounting.report import text, views
 
 
@@ -140,6 +140,10 @@ def import_(clusters: str, config_path: str | None) -> int:
         f" {done.unreported} entered as never reported"
     )
     return 0
+
+
+for module in (install, doctor, selftest):
+    command.add_command(module.command)
 
 
 def main() -> None:

@@ -72,6 +72,11 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
 @click.option(
     "--min-gpu-hours", type=click.FloatRange(0), metavar="HOURS", help="Runs that held at least this much."
 )
+@click.option(
+    "--idle-for",
+    metavar="TIME",
+    help="Running jobs whose GPUs have all done nothing for this long, such as 30m.",
+)
 @_list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(rollup.KEYS)}.")
 @_list_option(
     "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
@@ -167,6 +172,7 @@ def _selection(given: dict[str, Any], *, bounded: bool) -> Selection:
         models=frozenset(given["models"]),
         below=given["below"],
         min_gpu_hours=given["min_gpu_hours"],
+        idle_seconds=times.duration(given["idle_for"]) if given["idle_for"] is not None else None,
     )
 
 

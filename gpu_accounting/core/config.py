@@ -33,6 +33,8 @@ class Config(NamedTuple):
     forward_dir: str | None = None
     deadline: float = 5.0
     enable_accounting: bool = True
+    watch: bool = False
+    interval: float = 2.0
     format: str = "json"
     unreadable: OSError | None = None  # why the file could not be read
     problems: tuple[str, ...] = ()
@@ -54,6 +56,12 @@ def _seconds(value: str) -> float:
     # The shell front reads the deadline too, and accepts exactly these spellings.
     if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)?", value) or not float(value):
         raise ValueError("a number of seconds above 0 and below 1000")
+    return float(value)
+
+
+def _interval(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", value) or not 0.1 <= float(value) <= 60:
+        raise ValueError("a number of seconds from 0.1 to 60")
     return float(value)
 
 
@@ -83,6 +91,8 @@ _KEYS: dict[str, dict[str, Callable[[str], Any]]] = {
         "forward_dir": _directory,
         "deadline": _seconds,
         "enable_accounting": _switch,
+        "watch": _switch,
+        "interval": _interval,
     },
     "COMMENT": {"format": _format},
 }

@@ -54,6 +54,7 @@ class Selection:
     models: frozenset[str] = frozenset()
     below: float | None = None
     min_gpu_hours: float | None = None
+    idle_seconds: int | None = None
 
     @property
     def by_column(self) -> dict[str, frozenset[str]]:
@@ -71,7 +72,8 @@ class Selection:
     @property
     def is_simple(self) -> bool:
         """Whether the window and `by_column` are all of it, so that runs can be summed without being read."""
-        return not (self.nodes or self.states or self.models) and self.below is self.min_gpu_hours is None
+        by_figures = (self.below, self.min_gpu_hours, self.idle_seconds)
+        return not (self.nodes or self.states or self.models) and by_figures == (None, None, None)
 
     def admits(self, run: Run) -> bool:
         if any(getattr(run.last, field) not in values for field, values in self.by_column.items()):

@@ -57,6 +57,26 @@ def _parse(text: str, now: float) -> int:
     return max(0, int(moment.timestamp()))
 
 
+def duration(text: str) -> int:
+    """Seconds, from 90s, 30m, 1h30m, 2days or 01:30:00. As in Slurm, a bare number is minutes."""
+    spelled = text.strip().lower()
+    if match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,4}):(\d\d):(\d\d)", spelled, re.ASCII):
+        return sum(int(count or 0) * size for count, size in zip(match.groups(), (86400, 3600, 60, 1)))
+    part = r"(\d{1,9}(?:\.\d+)?) *([a-z]+) *"
+    spelled += "m" * spelled.replace(".", "").isdigit()
+    sizes = [
+        [
+            float(count) * size
+            for unit, size in _UNIT_SECONDS.items()
+            if unit.startswith(word.rstrip("s") or "s")
+        ]
+        for count, word in re.findall(part, spelled, re.ASCII)
+    ]
+    if not re.fullmatch(f"(?:{part})+", spelled, re.ASCII) or not all(sizes):
+        raise UsageError(f"{text!r} is not a length of time; write one like 90s, 30m, 2h or 01:30:00")
+    return round(sum(size for [size] in sizes))
+
+
 def bucket(period: str, moment: float) -> tuple[str, int, int]:
     """The name, start and end of the day, ISO week or month that holds a moment."""
     first = date.fromtimestamp(moment)

@@ -47,7 +47,7 @@ def read(environment: Mapping[str, str], configured_cluster: str | None) -> Job:
         user=environment.get("SLURM_JOB_USER"),
         start=number("SLURM_JOB_START_TIME") or None,
         end=number("SLURM_JOB_END_TIME") or None,
-        sluid=_sluid(environment.get("SLURM_JOB_SLUID", "")),
+        sluid=parse_sluid(environment.get("SLURM_JOB_SLUID", "")),
         mps_percent=number("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
     )
 
@@ -73,7 +73,7 @@ def _count_nodes(nodelist: str) -> int:
         return 1
 
 
-def _sluid(text: str) -> int | None:
+def parse_sluid(text: str) -> int | None:
     if not re.fullmatch(f"s[{_CROCKFORD[:16]}][{_CROCKFORD}]{{12}}", text):
         return None
     return sum(_CROCKFORD.index(digit) << 5 * place for place, digit in enumerate(text[:0:-1])) or None

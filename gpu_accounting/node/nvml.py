@@ -15,7 +15,7 @@ from gpu_accounting.core import notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.node.gres import Card
-from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.snapshot import Gauge, Snapshot
 
 _MIB = 2**20
 _NOT_AVAILABLE = 2**64 - 1
@@ -88,6 +88,25 @@ class Device:
         self._failures = []
         return snapshot._replace(notes=frozenset(found), problem=problem or None)
 
+    def gauge(self) -> Gauge:
+        if self._mig and not self._is_slice:
+            return Gauge()
+        rates = None if self._mig else self._ask(pynvml.nvmlDeviceGetUtilizationRates, needed=False)
+        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
+        live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False)
+        return Gauge(
+            rates.gpu if rates and rates.gpu <= 100 else None,
+            _mib(memory.used) if memory and memory.total else None,
+            None if live is None else {process.pid: _mib(process.usedGpuMemory) for process in live},
+        )
+
+    def temperature_celsius(self) -> int | None:
+        """CUDA 14 drops the older function, and older drivers and bindings lack the newer."""
+        for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+            if hasattr(pynvml, name) and (degrees := self._ask(getattr(pynvml, name), 0, needed=False)):
+                return int(degrees)
+        return None
+
     def _identity(self) -> Identity:
         if self._mig and not self._is_slice:  # it stands for a slice that Slurm did not name
             return self.outline
@@ -138,7 +157,6 @@ class Device:
             if stats.isRunning:
                 running.add(pid)
                 milliseconds = max(0, int(snapshot.at * 1000) - stats.startTime // 1000)
-            peak_bytes = _available(stats.maxMemoryUsage)
             processes.append(
                 Process(
                     pid,
@@ -146,7 +164,7 @@ class Device:
                     milliseconds,
                     stats.gpuUtilization if stats.gpuUtilization <= 100 else None,
                     stats.memoryUtilization if stats.memoryUtilization <= 100 else None,
-                    None if peak_bytes is None else -(-peak_bytes // _MIB),
+                    _mib(stats.maxMemoryUsage),
                 )
             )
         return snapshot._replace(
@@ -203,6 +221,10 @@ def _describe(error: Any) -> str:
 
 def _available(value: int | None) -> int | None:
     return None if value == _NOT_AVAILABLE else value
+
+
+def _mib(size_bytes: int | None) -> int | None:
+    return None if size_bytes is None or size_bytes == _NOT_AVAILABLE else -(-size_bytes // _MIB)
 
 
 def _watts(milliwatts: int | None) -> int | None:

@@ -28,6 +28,14 @@ class Snapshot(NamedTuple):
         return [process for process in self.processes or () if process.pid not in self.running]
 
 
+class Gauge(NamedTuple):
+    """What a GPU or MIG slice is doing at one moment. None is unknown."""
+
+    utilization: int | None = None  # of the whole GPU, over the driver's last sample period
+    memory_used_mib: int | None = None  # includes what the driver keeps for itself
+    processes: dict[int, int | None] | None = None  # the MiB that each living pid holds
+
+
 def unread(identity: Identity, note: str, problem: str | None = None) -> Snapshot:
     return Snapshot(identity, time.time(), notes=frozenset({note}), problem=problem)
 

@@ -1,0 +1,5 @@
+"""gpu-accounting doctor"""
+
+import click
+
+command = click.Command("doctor")

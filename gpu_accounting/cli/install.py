@@ -1,0 +1,5 @@
+"""gpu-accounting install"""
+
+import click
+
+command = click.Command("install")

@@ -1,0 +1,5 @@
+"""gpu-accounting selftest"""
+
+import click
+
+command = click.Command("selftest")
