@@ -1,4 +1,4 @@
-"""From a living process to its job. Its environment and its name are its user's to forge, and are not asked."""
+"""From a living process to its job. Its environment is its user's to forge, and is never read."""
 
 from __future__ import annotations
 
