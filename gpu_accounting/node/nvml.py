@@ -107,6 +107,10 @@ class Device:
                 return int(degrees)
         return None
 
+    def persistent(self) -> bool | None:
+        mode = self._ask(pynvml.nvmlDeviceGetPersistenceMode, needed=False)
+        return None if mode is None else bool(mode)
+
     def _identity(self) -> Identity:
         if self._mig and not self._is_slice:  # it stands for a slice that Slurm did not name
             return self.outline
@@ -194,6 +198,13 @@ def start() -> int:
         return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError as error:
         raise SourceError(f"cannot start NVML: {_describe(error)}") from error
+
+
+def driver_version() -> str | None:
+    try:
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError:
+        return None
 
 
 def by_index(index: int) -> Device:
