@@ -27,6 +27,19 @@ def code(function, *arguments):
     except NVMLError as error:
         return error.value
     return 0
+def sample(index, instance=None):
+    if instance is None:
+        return nvmlGpmSampleGet(gpu(index), nvmlGpmSampleAlloc())
+    return nvmlGpmMigSampleGet(gpu(index), instance, nvmlGpmSampleAlloc())
+def activity(first, second):
+    ask = c_nvmlGpmMetricsGet_t(NVML_GPM_METRICS_GET_VERSION, 2, first, second)
+    ask.metrics[0].metricId = NVML_GPM_METRIC_SM_UTIL
+    ask.metrics[1].metricId = NVML_GPM_METRIC_ANY_TENSOR_UTIL
+    return [metric.value for metric in nvmlGpmMetricsGet(ask).metrics[:2]]
+def measure(*where):
+    first = sample(*where)
+    __import__("time").sleep(0.11)
+    return activity(first, sample(*where))
 """
 
 
@@ -214,6 +227,51 @@ def test_a_mig_slice_has_an_identity_and_processes_but_no_accounting(machine):
     ) == ("1g", (1000 - 512) * MIB, [1, 1], 1, [load.pid], [], NOT_FOUND, {NOT_SUPPORTED})
 
 
+def test_temperature_follows_power_in_both_functions(machine):
+    m = machine(Gpu(), Gpu())
+    m.add_process(1, pid=7, utilization=100, running=True)
+    question = "[f(gpu(i), 0) for f in (nvmlDeviceGetTemperature, nvmlDeviceGetTemperatureV) for i in (0, 1)]"
+    assert m.ask(question) == [35, 70, 35, 70]
+
+
+def test_memory_in_use_can_fall_while_the_record_keeps_the_most(machine):
+    m = machine()
+    m.add_process(0, pid=7, peak_memory_mib=100, running=True)
+    m.set_memory(0, 7, 300)
+    m.set_memory(0, 7, 20)
+    assert m.ask(
+        "stats(0, 7)[2], nvmlDeviceGetMemoryInfo(gpu(0)).used,"
+        "nvmlDeviceGetComputeRunningProcesses(gpu(0))[0].usedGpuMemory"
+    ) == (300 * MIB, 20 * MIB, 20 * MIB)
+
+
+def test_gpm_sums_the_activity_of_a_gpu_or_a_slice(machine):
+    m = machine(Gpu(gpm=True), Gpu(gpm=True, mig_slices=[MigSlice(), MigSlice()]), Gpu())
+    m.add_process(0, pid=7, utilization=30, running=True)
+    m.load("--sm-activity=12", "--tensor-activity=5", seconds=60).stdout.readline()
+    m.add_process(1, pid=8, sm_activity=60, tensor_activity=9, running=True, mig_slice=1)
+    instance = "nvmlDeviceGetGpuInstanceId(nvmlDeviceGetMigDeviceHandleByIndex(gpu(1), {}))".format
+    assert m.ask(
+        f"measure(0), measure(1, {instance(0)}), measure(1, {instance(1)}), code(sample, 2),"
+        "[nvmlGpmQueryDeviceSupport(gpu(i)).isSupportedDevice for i in (0, 2)], nvmlGpmSampleFree(sample(0))"
+    ) == ([42, 5], [0, 0], [60, 9], NOT_SUPPORTED, [1, 0], None)
+
+
+def test_gpm_remembers_a_process_that_came_and_went_between_two_samples(machine):
+    m = machine(Gpu(gpm=True))
+    load = [str(m.built / "gpu-load"), "--seconds=0.2", "--utilization=80", "--memory=1"]
+    setup = f"import subprocess; nvmlInit(); a = sample(0); subprocess.check_output({load}); b = sample(0)"
+    (sm, tensor), too_close = m.ask("activity(a, b), str(activity(b, b))", setup=setup)
+    assert 0 < sm < 80
+    assert (tensor, too_close) == (0, "[nan, nan]")
+
+
+def test_gpm_suffers_faults_too(machine):
+    m = machine(Gpu(gpm=True), Gpu(gpm=True))
+    m.fail("nvmlGpmMetricsGet", UNKNOWN, gpu=1)
+    assert m.ask("[code(activity, sample(i), sample(i)) for i in (0, 1)]") == [0, UNKNOWN]
+
+
 def test_a_call_fails_for_the_chosen_gpu_until_healed(machine):
     m = machine(Gpu(), Gpu())
     question = "[code(nvmlDeviceGetUUID, gpu(i)) for i in (0, 1)]"
@@ -277,6 +335,14 @@ def test_gpu_load_leaves_the_record_that_it_printed(machine):
     assert (load.pid, load.uuid) == (process.pid, m.gpus[0].uuid)
     assert load.milliseconds >= 200
     assert m.ask(f"stats(0, {load.pid})") == (80, 30, 512 * MIB, load.milliseconds, load.start_us, 0)
+
+
+def test_gpu_load_runs_processes_one_after_another(machine):
+    m = machine()
+    made = loads(m.load("--count=200").communicate()[0])
+    assert len({load.pid for load in made}) == 200
+    assert m.ask("pids(0)") == [load.pid for load in made[-128:]]
+    assert m.load("--count=200", "--gpu=1").wait() == 1
 
 
 def test_a_killed_gpu_load_becomes_a_finished_record_with_its_lifetime(machine):

@@ -32,6 +32,7 @@ class Gpu:
     mig_capable: bool = True
     mig_slices: Sequence[MigSlice] = ()
     speed: int = 10  # CUDA numbers faster GPUs first
+    gpm: bool = False  # whether it answers for SM and tensor activity, as Hopper and later do
 
     def joules(self, seconds: float, busy_seconds: float = 0) -> float:
         """What the counter gains in `seconds`, given the sum of lifetime times utilisation."""

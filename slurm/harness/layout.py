@@ -4,7 +4,7 @@ from ctypes import Structure, c_char, c_int32, c_uint32, c_uint64
 
 MAX_GPUS, MAX_SLICES, MAX_FAULTS, MAX_LIVE, MAX_FINISHED = 16, 7, 64, 3872, 128
 WHOLE_GPU = ANY_GPU = HANG = -1
-HAS_ACCOUNTING, HAS_ENERGY, HAS_MIG = 1, 2, 4
+HAS_ACCOUNTING, HAS_ENERGY, HAS_MIG, HAS_GPM = 1, 2, 4, 8
 FREE, REAL, RUNNING, ENDED = range(4)
 NOT_AVAILABLE = -1  # every bit set, at either width
 
@@ -23,7 +23,15 @@ class Process(Structure):
         ("start_us", c_uint64),
         ("lifetime_us", c_uint64),
         ("seen_us", c_uint64),
+        ("began_us", c_uint64),
+        ("peak_bytes", c_uint64),
+        ("sm_activity", c_uint32),
+        ("tensor_activity", c_uint32),
     )
+
+
+class Work(Structure):
+    _fields_ = (("sm", c_uint64), ("tensor", c_uint64))
 
 
 class Slice(Structure):
@@ -50,6 +58,8 @@ class Gpu(Structure):
         ("memory_bytes", c_uint64),
         ("energy_mj", c_uint64),
         ("cleared_us", c_uint64),
+        ("sampled_us", c_uint64),
+        ("work", Work * (1 + MAX_SLICES)),
         ("slices", Slice * MAX_SLICES),
         ("finished", Process * MAX_FINISHED),
         ("live", Process * MAX_LIVE),

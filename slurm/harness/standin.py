@@ -32,7 +32,7 @@ def build(directory: Path) -> Path:
     compiler = ["cc", "-O2", "-Wall", "-Wextra", f'-DDEFAULT_STATE_DIR="{DEFAULT_STATE_DIR}"', "driver.c"]
     shared = ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", f"-Wl,-soname,{LIBRARY}"]
     targets = {
-        LIBRARY: [*shared, "call.c", "devices.c", "counters.c", "accounting.c"],
+        LIBRARY: [*shared, "call.c", "devices.c", "counters.c", "accounting.c", "gpm.c"],
         "gpu-load": ["gpu_load.c"],
     }
     with (directory / "build.lock").open("w") as lock:
@@ -101,12 +101,16 @@ class StandIn:
         peak_memory_mib: int | None = 0,
         running: bool = False,
         mig_slice: int | None = None,
+        sm_activity: int | None = None,
+        tensor_activity: int = 0,
     ) -> None:
         """Invent a process that has just ended, or is `running`. None is the not-available value.
 
         Like a real one, it has no record if accounting is off. It began `milliseconds` ago by default.
+        GPM counts it from now until `end_process`, with its utilisation as the default `sm_activity`.
         """
         with self._gpu(gpu) as state:
+            now_us = _monotonic_us()
             state.live[state.live_count] = layout.Process(
                 kind=layout.RUNNING if running else layout.ENDED,
                 pid=pid,
@@ -117,20 +121,25 @@ class StandIn:
                 memory_bytes=_reading(peak_memory_mib, unit=2**20),
                 start_us=time.time_ns() // 1000 - milliseconds * 1000 if start_us is None else start_us,
                 lifetime_us=milliseconds * 1000,
-                seen_us=_monotonic_us(),
+                seen_us=now_us,
+                began_us=now_us,
+                sm_activity=(utilization or 0) if sm_activity is None else sm_activity,
+                tensor_activity=tensor_activity,
             )
             state.live_count += 1
 
     def end_process(self, gpu: int, *, pid: int, milliseconds: int) -> None:
         """End a process that was added as running."""
-        with self._gpu(gpu) as state:
-            for process in state.live[: state.live_count]:
-                if process.kind == layout.RUNNING and process.pid == pid:
-                    process.kind = layout.ENDED
-                    process.lifetime_us = milliseconds * 1000
-                    process.seen_us = _monotonic_us()
-                    return
-        raise ValueError(f"no running process {pid} was added to GPU {gpu}")
+        with self._running(gpu, pid) as process:
+            process.kind = layout.ENDED
+            process.lifetime_us = milliseconds * 1000
+            process.seen_us = _monotonic_us()
+
+    def set_memory(self, gpu: int, pid: int, mib: int) -> None:
+        """Change what a process that was added as running has in use. Its record keeps the most."""
+        with self._running(gpu, pid) as process:
+            process.peak_bytes = max(process.peak_bytes, process.memory_bytes)
+            process.memory_bytes = mib * 2**20
 
     def set_energy(self, gpu: int, millijoules: int) -> None:
         """Freeze the counter at this value."""
@@ -207,6 +216,15 @@ class StandIn:
                 raise ValueError(f"no GPU {index}: there are {state.gpu_count}")
             yield state.gpus[index]
 
+    @contextmanager
+    def _running(self, gpu: int, pid: int) -> Iterator[layout.Process]:
+        with self._gpu(gpu) as state:
+            for process in state.live[: state.live_count]:
+                if process.kind == layout.RUNNING and process.pid == pid:
+                    yield process
+                    return
+        raise ValueError(f"no running process {pid} was added to GPU {gpu}")
+
 
 def _describe(state: layout.Gpu, gpu: Gpu) -> None:
     has_accounting = gpu.accounting is not None and not gpu.mig_slices
@@ -219,6 +237,7 @@ def _describe(state: layout.Gpu, gpu: Gpu) -> None:
         layout.HAS_ACCOUNTING * has_accounting
         | layout.HAS_ENERGY * gpu.energy
         | layout.HAS_MIG * gpu.mig_capable
+        | layout.HAS_GPM * gpu.gpm
     )
     state.persistence = gpu.persistence
     state.accounting = has_accounting and gpu.accounting

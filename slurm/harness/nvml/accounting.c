@@ -38,7 +38,7 @@ static struct stats stats_of(const struct process *process, bool running)
     return (struct stats){
         .utilization = process->utilization,
         .memory_utilization = process->memory_utilization,
-        .peak_bytes = process->memory_bytes,
+        .peak_bytes = process->peak_bytes > process->memory_bytes ? process->peak_bytes : process->memory_bytes,
         .milliseconds = running ? 0 : process->lifetime_us / 1000,
         .start_us = process->start_us,
         .running = running,

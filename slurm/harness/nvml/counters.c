@@ -9,6 +9,11 @@ struct utilization {
     uint32_t gpu, memory;
 };
 
+struct temperature {
+    uint32_t version, sensor;
+    int32_t celsius;
+};
+
 struct process_info {
     uint32_t pid;
     uint64_t memory_bytes;
@@ -99,4 +104,19 @@ API int nvmlDeviceGetPowerManagementLimit(handle device, uint32_t *out)
 {
     BEGIN(GPU, device);
     return ANSWER_IF(call.gpu->limit_mw, out, call.gpu->limit_mw);
+}
+
+/* 30 degrees, and one more for every 10 W. */
+static uint32_t celsius(const struct gpu *gpu) { return 30 + gpu_power_mw(gpu) / 10000; }
+
+API int nvmlDeviceGetTemperature(handle device, uint32_t sensor, uint32_t *out)
+{
+    BEGIN(GPU, device);
+    return sensor ? INVALID_ARGUMENT : ANSWER(out, celsius(call.gpu));
+}
+
+API int nvmlDeviceGetTemperatureV(handle device, struct temperature *out)
+{
+    BEGIN(GPU, device);
+    return out->sensor ? INVALID_ARGUMENT : ANSWER(&out->celsius, celsius(call.gpu));
 }

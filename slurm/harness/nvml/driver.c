@@ -98,6 +98,21 @@ static uint64_t load_mj(const struct gpu *gpu, const struct process *process)
     return load_mw(gpu, process) * (lifetime_us / 1000) / 1000;
 }
 
+static void add_work(struct work *work, const struct process *process, uint64_t until_us)
+{
+    work->sm += process->sm_activity * (until_us - process->began_us);
+    work->tensor += process->tensor_activity * (until_us - process->began_us);
+}
+
+/* A sample may have seen it alive after its last heartbeat, and a counter never goes back. */
+static void keep_work(struct gpu *gpu, const struct process *process)
+{
+    uint64_t until_us = process->seen_us > gpu->sampled_us ? process->seen_us : gpu->sampled_us;
+    add_work(&gpu->work[0], process, until_us);
+    if (process->slice >= 0 && process->slice < MAX_SLICES)
+        add_work(&gpu->work[process->slice + 1], process, until_us);
+}
+
 static void drop_record(struct gpu *gpu, uint32_t position)
 {
     struct process *record = &gpu->finished[position];
@@ -132,6 +147,7 @@ void gpu_settle(struct gpu *gpu, int lock)
     for (size_t i = 0; i < count; i++) {
         if (!gpu->energy_frozen)
             gpu->energy_mj += load_mj(gpu, ended[i]);
+        keep_work(gpu, ended[i]);
         if (ended[i]->recorded && ended[i]->seen_us > gpu->cleared_us)
             keep_record(gpu, ended[i]);
         ended[i]->kind = FREE;
@@ -156,6 +172,7 @@ struct process *gpu_claim(struct gpu *gpu, int keeper)
             .start_us = clock_us(CLOCK_REALTIME),
             .seen_us = monotonic_us(),
         };
+        slot->began_us = slot->seen_us;
         return slot;
     }
     return NULL;
@@ -180,4 +197,14 @@ uint64_t gpu_energy_mj(const struct gpu *gpu)
         if (gpu->live[i].kind != FREE)
             energy += load_mj(gpu, &gpu->live[i]);
     return energy;
+}
+
+struct work gpu_work(struct gpu *gpu, int slice, uint64_t now_us)
+{
+    struct work work = gpu->work[slice + 1];
+    for (uint32_t i = 0; i < gpu->live_count; i++)
+        if (gpu->live[i].kind != FREE && (slice == WHOLE_GPU || gpu->live[i].slice == slice))
+            add_work(&work, &gpu->live[i], now_us);
+    gpu->sampled_us = now_us;
+    return work;
 }

@@ -8,7 +8,7 @@
 
 enum { MAX_GPUS = 16, MAX_SLICES = 7, MAX_FAULTS = 64, MAX_LIVE = 3872, MAX_FINISHED = 128, TEXT = 96 };
 enum { WHOLE_GPU = -1, ANY_GPU = -1, HANG = -1 };
-enum { HAS_ACCOUNTING = 1, HAS_ENERGY = 2, HAS_MIG = 4 };
+enum { HAS_ACCOUNTING = 1, HAS_ENERGY = 2, HAS_MIG = 4, HAS_GPM = 8 };
 
 enum kind {
     FREE,
@@ -24,6 +24,14 @@ struct process {
     uint32_t utilization, memory_utilization;
     uint64_t memory_bytes, start_us, lifetime_us;
     uint64_t seen_us; /* monotonic: its last sign of life, which puts exits in order */
+    uint64_t began_us;   /* monotonic: since when it counts for GPM */
+    uint64_t peak_bytes; /* the most that it had in use before memory_bytes */
+    uint32_t sm_activity, tensor_activity;
+};
+
+/* Percent times microseconds. */
+struct work {
+    uint64_t sm, tensor;
 };
 
 struct slice {
@@ -39,6 +47,8 @@ struct gpu {
     uint64_t memory_bytes;
     uint64_t energy_mj;  /* the frozen counter, or else what ended processes added to idling */
     uint64_t cleared_us; /* monotonic */
+    uint64_t sampled_us; /* monotonic: the last GPM sample */
+    struct work work[1 + MAX_SLICES]; /* of ended processes: on the whole GPU, then on each slice */
     struct slice slices[MAX_SLICES];
     struct process finished[MAX_FINISHED];
     struct process live[MAX_LIVE]; /* FREE slots can lie below live_count */
@@ -75,5 +85,8 @@ struct process *gpu_claim(struct gpu *gpu, int keeper);
 
 uint32_t gpu_power_mw(const struct gpu *gpu);
 uint64_t gpu_energy_mj(const struct gpu *gpu);
+
+/* GPM's counters for a slice, or for WHOLE_GPU. */
+struct work gpu_work(struct gpu *gpu, int slice, uint64_t now_us);
 
 #endif

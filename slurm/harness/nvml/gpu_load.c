@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "driver.h"
@@ -14,10 +15,11 @@
 enum { MAX_DEVICES = MAX_GPUS * MAX_SLICES, HEARTBEAT_US = 20000 };
 
 static const char USAGE[] = "usage: gpu-load --seconds S --utilization PCT --memory MIB\n"
-                            "                [--memory-utilization PCT] [--gpu N]... [--all]\n";
+                            "                [--memory-utilization PCT] [--gpu N]... [--all]\n"
+                            "                [--sm-activity PCT] [--tensor-activity PCT] [--count N]\n";
 
 struct request {
-    double seconds, utilization, memory_mib, memory_utilization;
+    double seconds, utilization, memory_mib, memory_utilization, sm_activity, tensor_activity, count;
     bool all, some, wanted[MAX_DEVICES];
 };
 
@@ -43,9 +45,11 @@ static struct request parse(int argc, char **argv)
         {"seconds", required_argument, NULL, 's'}, {"utilization", required_argument, NULL, 'u'},
         {"memory", required_argument, NULL, 'm'},  {"memory-utilization", required_argument, NULL, 'b'},
         {"gpu", required_argument, NULL, 'g'},     {"all", no_argument, NULL, 'a'},
-        {"help", no_argument, NULL, 'h'},          {NULL, 0, NULL, 0},
+        {"count", required_argument, NULL, 'c'},   {"sm-activity", required_argument, NULL, 'f'},
+        {"help", no_argument, NULL, 'h'},          {"tensor-activity", required_argument, NULL, 't'},
+        {NULL, 0, NULL, 0},
     };
-    struct request request = {.seconds = -1, .utilization = -1, .memory_mib = -1};
+    struct request request = {.seconds = -1, .utilization = -1, .memory_mib = -1, .sm_activity = -1, .count = -1};
     for (int key, at = 0; (key = getopt_long(argc, argv, "", options, &at)) != -1;) {
         const char *name = options[at].name;
         switch (key) {
@@ -54,6 +58,9 @@ static struct request parse(int argc, char **argv)
         case 'm': request.memory_mib = number(name, optarg, 1e7); break;
         case 'b': request.memory_utilization = number(name, optarg, 100); break;
         case 'g': request.some = request.wanted[(int)number(name, optarg, MAX_DEVICES - 1)] = true; break;
+        case 'f': request.sm_activity = number(name, optarg, 100); break;
+        case 't': request.tensor_activity = number(name, optarg, 100); break;
+        case 'c': request.count = number(name, optarg, 1e7); break;
         case 'a': request.all = true; break;
         case 'h': fputs(USAGE, stdout); exit(0);
         default: fputs(USAGE, stderr); exit(2);
@@ -63,6 +70,8 @@ static struct request parse(int argc, char **argv)
         fputs(USAGE, stderr);
         exit(2);
     }
+    if (request.sm_activity < 0)
+        request.sm_activity = request.utilization;
     request.wanted[0] |= !request.some;
     return request;
 }
@@ -167,10 +176,8 @@ static void stay_busy(const struct device *devices, int count, uint64_t duration
     }
 }
 
-int main(int argc, char **argv)
+static int load(struct request request, struct driver *driver)
 {
-    struct request request = parse(argc, argv);
-    struct driver *driver = driver_attach();
     int keeper = driver ? driver_lock() : -1;
     if (keeper < 0)
         errx(1, "no stand-in GPUs here; set NVML_STANDIN_DIR to their state directory");
@@ -186,6 +193,8 @@ int main(int argc, char **argv)
         process->slice = devices[i].slice;
         process->utilization = request.utilization;
         process->memory_utilization = request.memory_utilization;
+        process->sm_activity = request.sm_activity;
+        process->tensor_activity = request.tensor_activity;
         process->memory_bytes = (uint64_t)request.memory_mib << 20;
     }
     flock(keeper, LOCK_UN); /* the descriptor stays open, and with it the slots' locks */
@@ -199,5 +208,23 @@ int main(int argc, char **argv)
         __atomic_store_n(&devices[i].process->lifetime_us, asked_us, __ATOMIC_RELAXED);
     for (int i = 0; i < count; i++)
         print(devices[i], true);
+    return 0;
+}
+
+int main(int argc, char **argv)
+{
+    struct request request = parse(argc, argv);
+    struct driver *driver = driver_attach();
+    if (request.count < 0)
+        return load(request, driver);
+    for (int i = 0, status; i < request.count; i++) {
+        pid_t child = fork();
+        if (child == 0)
+            return load(request, driver);
+        if (child < 0 || waitpid(child, &status, 0) < 0)
+            err(1, "cannot run process %d", i + 1);
+        if (status != 0)
+            return 1;
+    }
     return 0;
 }
