@@ -4,8 +4,12 @@ VENV := .venv
 OLD_VENV := .venv-3.9
 HARNESS := PYTHONPATH=slurm $(PYTHON) -m harness
 RUN := PYTHONPATH=.:slurm $(VENV)/bin/python
+RELEASE ?= 1
+MAINTAINER ?= unspecified
+export RELEASE MAINTAINER
+PACKAGER := $(VENV)/bin/python -m packager --wheel dist/*.whl --release "$$RELEASE" --maintainer "$$MAINTAINER"
 
-.PHONY: demo test lint test-3.9 test-gpu tools soak wheel cluster-up cluster-shell cluster-down clean
+.PHONY: demo test lint test-3.9 test-gpu tools soak wheel deb rpm packages cluster-up cluster-shell cluster-down clean
 
 demo: $(VENV)/installed
 	@$(VENV)/bin/gpu-accounting demo
@@ -32,13 +36,22 @@ tools:
 soak: $(VENV)/developing tools
 	SOAK_JOBS=2000 $(VENV)/bin/pytest -s tests/test_soak.py
 
-wheel: $(VENV)/developing
-	rm -rf dist
-	$(VENV)/bin/python -m build --wheel --outdir dist .
+# The sdist, and from it the wheel.
+wheel: $(VENV)/building
+	rm -f dist/*.whl dist/*.tar.gz
+	$(VENV)/bin/python -m build --outdir dist .
 
-cluster-up: wheel
+deb rpm: wheel
+	rm -f dist/*.$@
+	$(PACKAGER) $@
+
+packages: wheel
+	rm -f dist/*.deb dist/*.rpm
+	$(PACKAGER) deb rpm
+
+cluster-up: deb
 	@tests/install-tools harness
-	@$(HARNESS) up --slurm $(SLURM) --wheel dist/*.whl
+	@$(HARNESS) up --slurm $(SLURM) --deb dist/*.deb
 
 cluster-shell:
 	@$(HARNESS) shell
@@ -52,6 +65,10 @@ clean:
 $(VENV)/installed: pyproject.toml slurm/record_gpu_usage
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/building: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet build
 	@touch $@
 
 $(VENV)/developing: $(VENV)/installed

@@ -183,7 +183,8 @@ def one_burst(cluster, job_id, count, ledger):
     hosts = NODES * PROCESSES_PER_HOST
     begin = time.time() + 12
     # Each TLS connection loads the system's CAs, though it checks none. Real nodes have a CPU each for that.
-    python = ["env", "SSL_CERT_FILE=/dev/null", "/opt/gpu-accounting/bin/python", "scale.py", "--share"]
+    program = "import sys; sys.path.append('.'); import scale; sys.exit(scale.main())"
+    python = ["env", "SSL_CERT_FILE=/dev/null", "gpu-accounting-python", "-c", program, "--share"]
     polls = []
     with ThreadPoolExecutor(len(hosts)) as pool:
         orders = [json.dumps([job_id, count, end, n + 1, len(hosts), begin]) for n in range(len(hosts))]

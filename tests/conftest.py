@@ -1,5 +1,7 @@
 import contextlib
+import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -129,12 +131,42 @@ def db(make_db, host):
 
 
 @pytest.fixture(scope="session")
-def wheel(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("wheel")
-    command = [sys.executable, "-m", "build", "--outdir", directory, servers.PROJECT]  # by way of the sdist
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return next(directory.glob("*.whl"))
+def build_once(tmp_path_factory):
+    """A function that runs a module with --outdir, once for all workers, and returns what it made."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def build(suffix, *arguments):
+        directory = base / f"built-{suffix}"
+        with directory.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not any(directory.glob(f"*.{suffix}")):
+                command = [sys.executable, "-m", *arguments, "--outdir", directory]
+                done = subprocess.run(command, capture_output=True, text=True, cwd=servers.PROJECT)
+                assert done.returncode == 0, done.stdout + done.stderr
+        return next(directory.glob(f"*.{suffix}"))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def wheel(build_once):
+    """It is built from the sdist, which lies beside it."""
+    return build_once("whl", "build", servers.PROJECT)
+
+
+@pytest.fixture(scope="session")
+def deb(build_once, wheel):
+    if not shutil.which("dpkg-deb"):
+        pytest.skip("the .deb needs dpkg-deb")
+    return build_once("deb", "packager", "deb", "--wheel", wheel)
+
+
+@pytest.fixture(scope="session")
+def rpm(build_once, wheel):
+    if not shutil.which("rpmbuild"):
+        pytest.skip("the .rpm needs rpmbuild")
+    return build_once("rpm", "packager", "rpm", "--wheel", wheel)
 
 
 @pytest.fixture(scope="session")

@@ -22,9 +22,9 @@ RELEASES = [
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def started(request, wheel, can_run_cluster):
+def started(request, deb, can_run_cluster):
     release, name = request.param
-    with Cluster(release, wheel=wheel, name=name) as made:
+    with Cluster(release, deb=deb, name=name) as made:
         yield made
 
 

@@ -15,14 +15,13 @@ pytestmark = pytest.mark.xdist_group("cluster_faults")
 
 CONFIG = "/etc/slurm/record_gpu_usage.conf"
 STATE_DIR = "/var/spool/gpu-accounting"
-VENV_BIN = "/opt/gpu-accounting/bin"
 LOAD = "gpu-load --all --seconds 1 --utilization 60 --memory 512"
 _gates = count()
 
 
 @pytest.fixture(scope="module")
-def running(wheel, can_run_cluster):
-    with Cluster("24.11", wheel=wheel, packages=["reportseff"]) as made:
+def running(deb, can_run_cluster):
+    with Cluster("24.11", deb=deb, packages=["reportseff"]) as made:
         made.add_ledger()
         yield made
 
@@ -213,7 +212,7 @@ def test_a_comment_that_slurmctld_sends_again_gets_our_part_back(cluster):
     ids=["a broken Python", "an absent hook program"],
 )
 def test_a_job_whose_hooks_cannot_start_has_no_record_and_the_log_says_why(cluster, program, replacement):
-    path = f"{VENV_BIN}/{program}"
+    path = f"/usr/bin/{program}"
     with changed(cluster, f"mv {path} {path}.kept; {replacement.format(path)}", f"mv {path}.kept {path}"):
         job = Job(cluster).end()
     log = cluster.path("n1", f"{STATE_DIR}/gpu-accounting.log").read_text()

@@ -24,8 +24,8 @@ CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
 
 
 @pytest.fixture(scope="module")
-def soak(wheel, can_run_cluster):
-    with cluster_for(SLURM, wheel, ISOLATION) as cluster:
+def soak(deb, can_run_cluster):
+    with cluster_for(SLURM, deb, ISOLATION) as cluster:
         made = Soak(cluster, SEED, JOBS, deliver=not CONTROL)
         began = time.monotonic()
         made.run()

@@ -28,6 +28,7 @@ config_option = click.option(
     "--config",
     "config_path",
     metavar="FILE",
+    type=click.Path(readable=False),  # for completion only: each command has its own words for a bad file
     help="The configuration. [default: $GPU_ACCOUNTING_CONFIG, else record_gpu_usage.conf beside slurm.conf]",
 )
 
@@ -85,11 +86,22 @@ def watch(items: Iterable[Any]) -> Iterable[Any]:
     return counted() if sys.stderr.isatty() else items
 
 
+def completion_variable(program: str) -> str:
+    """In which a shell's completion script asks the program for words, by click's convention."""
+    return f"_{program}_COMPLETE".replace("-", "_").upper()
+
+
 def run(command: click.Command) -> NoReturn:
+    program = os.path.basename(sys.argv[0])
+    variable = completion_variable(program)
+    if instruction := os.environ.get(variable):
+        from click.shell_completion import shell_complete
+
+        sys.exit(shell_complete(command, {}, program, variable, instruction))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with command.make_context(os.path.basename(sys.argv[0]), sys.argv[1:]) as context:
+        with command.make_context(program, sys.argv[1:]) as context:
             status = command.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as done:

@@ -22,12 +22,17 @@ Slurm {slurm} is up, with the hosts ctl, n1 and n2. In `{shell}`, try:
   gpu-report --job 1
   mariadb slurm_acct_db -e 'SELECT id_job, admin_comment FROM `{name}_job_table`'
 `{down}` removes it."""
+BARE_WELCOME = (
+    "Slurm {slurm} is up, with the hosts ctl, n1 and n2. `{shell}` enters it, and `{down}` removes it."
+)
 
 
 def up(options: argparse.Namespace) -> None:
     cluster = Cluster(
         options.slurm,
+        deb=options.deb,
         wheel=options.wheel,
+        bare=options.bare,
         name=options.name,
         instance=options.instance,
         packages=options.package,
@@ -41,7 +46,11 @@ def up(options: argparse.Namespace) -> None:
         else f"python3 -m harness {verb} --instance {options.instance}"
         for verb in ("shell", "down")
     }
-    print(WELCOME.format(slurm=options.slurm, name=options.name.lower(), **commands))
+    print(
+        (BARE_WELCOME if options.bare else WELCOME).format(
+            slurm=options.slurm, name=options.name.lower(), **commands
+        )
+    )
 
 
 def shell(options: argparse.Namespace) -> None:
@@ -81,7 +90,10 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     command = commands.add_parser("up", parents=[release, instance], help="start a cluster")
-    command.add_argument("--wheel", type=Path, required=True, help="the gpu-accounting wheel to install")
+    product = command.add_mutually_exclusive_group(required=True)
+    product.add_argument("--deb", type=Path, help="the gpu-accounting package to install")
+    product.add_argument("--wheel", type=Path, help="make the package from this wheel")
+    product.add_argument("--bare", action="store_true", help="Slurm only, with nothing of gpu-accounting")
     command.add_argument("--name", default="lab", help="its ClusterName (default: %(default)s)")
     command.add_argument("--package", action="append", default=[], help="also install this from PyPI")
     command.set_defaults(action=up)

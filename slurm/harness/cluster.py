@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from uuid import uuid4
 from . import images, site
 from .container import missing
 from .hosts import Hosts
-from .process import CommandFailed, HarnessError, wait_until
+from .process import CommandFailed, HarnessError, run, wait_until
 from .services import DAEMONS, Service
 from .site import DATABASE, HOSTS, NODES, WRITER_PASSWORD
 from .standin import StandIn
@@ -29,7 +30,9 @@ class Cluster:
         self,
         slurm: str = "24.11",
         *,
-        wheel: Path,
+        deb: Path | None = None,
+        wheel: Path | None = None,
+        bare: bool = False,
         name: str = "lab",
         instance: str | None = None,
         slurm_conf: Sequence[str] = (),
@@ -40,8 +43,12 @@ class Cluster:
     ) -> None:
         if slurm not in images.RELEASES:
             raise HarnessError(f"there is no image of Slurm {slurm}; choose {' or '.join(images.RELEASES)}")
+        if not (bare or deb or wheel):
+            raise HarnessError("a cluster needs the deb or the wheel to install, unless it is bare")
         self.slurm = slurm
-        self.wheel = Path(wheel)
+        self.deb = deb
+        self.wheel = wheel
+        self.bare = bare
         self.name = name
         self.instance = instance or uuid4().hex[:12]
         self._slurm_conf = slurm_conf
@@ -64,19 +71,20 @@ class Cluster:
         if reason := missing():
             raise HarnessError(reason)
         base = images.image(self.slurm)
-        layers = [base, images.dependencies(base, self.wheel, self._packages)]
+        layers = [base, images.extras(base, self._packages)] if self._packages else [base]
         self._hosts.claim()
         try:
             site.write_etc(
                 self._hosts.etc,
                 slurm=self.slurm,
                 name=self.name,
+                bare=self.bare,
                 slurm_conf=self._slurm_conf,
                 slurmdbd_conf=self._slurmdbd_conf,
                 files=self._files,
             )
             self._standins = {host: StandIn(self._hosts.state_dir(host), site.gpus(host)) for host in HOSTS}
-            self._hosts.start(layers, self.wheel)
+            self._hosts.start(layers, None if self.bare else self.deb or self._make_deb())
             self._start_services()
         except BaseException:
             self.down()
@@ -192,6 +200,11 @@ class Cluster:
     def mend(self, host: str) -> None:
         self._hosts.set_link(host, "up")
 
+    def _make_deb(self) -> Path:
+        packager = ["env", f"PYTHONPATH={site.PROJECT}", sys.executable, "-m", "packager", "deb"]
+        made = run([*packager, f"--wheel={self.wheel}", "--outdir", self._hosts.directory])
+        return Path(made.stdout.strip())
+
     def _service(self, service: str) -> Service:
         """`mariadb` is on ctl, `slurmd@n1` on n1."""
         name, _, host = service.partition("@")
@@ -208,7 +221,8 @@ class Cluster:
         self.run("ctl", ["mariadb"], input=(site.CONF / "slurmdbd.sql").read_text())
         self.start("slurmdbd")
         self.run("ctl", ["sh", "-s", self.name], input=(site.CONF / "accounts.sh").read_text())
-        self.sql(site.project_file("sql/grant-writer.sql", self.name.lower()))
+        if not self.bare:
+            self.sql(site.project_file("sql/grant-writer.sql", self.name.lower()))
         self.start("slurmctld")
         for node in NODES:
             self.start(f"slurmd@{node}")

@@ -124,7 +124,7 @@ class Container:
         return [
             *("nsenter", f"--target={self.pid}", "--mount", "--uts", "--ipc", "--net", "--pid", "--root"),
             *("--wd", "/usr/bin/env", "--ignore-environment", "--chdir=/shared", "LANG=C.UTF-8"),
-            *(f"PATH={images.VENV}/bin:{images.SYSTEM_PATH}", f"HOME={home}", f"USER={user}"),
+            *(f"PATH={images.SYSTEM_PATH}:{images.VENV}/bin", f"HOME={home}", f"USER={user}"),
             *("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"),
         ]  # fmt: skip
 

@@ -50,10 +50,10 @@ class Hosts:
         except FileExistsError:
             raise HarnessError(f"the cluster {self.instance} is up already; take it down first") from None
 
-    def start(self, layers: Sequence[Path], wheel: Path) -> None:
+    def start(self, layers: Sequence[Path], deb: Path | None) -> None:
         self._containers[SWITCH].start(layers, {})
         self._switch("link add bridge0 up type bridge")
-        layers = [*layers, self._install(layers, wheel)]
+        layers = [*layers, self._install(layers, deb)]
         self.shared.mkdir()
         self.shared.chmod(0o777)
         for name in site.HOSTS:
@@ -80,10 +80,11 @@ class Hosts:
         # Another cluster, as it starts, may be clearing this one away too.
         shutil.rmtree(self.directory, ignore_errors=True)
 
-    def _install(self, layers: Sequence[Path], wheel: Path) -> Path:
+    def _install(self, layers: Sequence[Path], deb: Path | None) -> Path:
         inputs, layer = self.directory / "inputs", self.directory / "layer"
         shutil.copytree(images.standin_build(), inputs / "standin")
-        shutil.copy(wheel, inputs)
+        if deb:
+            shutil.copy(deb, inputs / "product.deb")
         images.add_layer(layers, layer, (site.CONF / "install.sh").read_text(), {"/mnt": inputs})
         return layer
 

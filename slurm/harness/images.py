@@ -1,20 +1,18 @@
-"""The cached file systems: Debian with Slurm, and over it a venv with the wheel's dependencies."""
+"""The cached file systems: Debian with Slurm, and over it a venv with other programs from PyPI."""
 
 from __future__ import annotations
 
-import email
 import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable, NamedTuple
 
 from . import standin
-from .process import HarnessError, run
+from .process import run
 
 
 class Release(NamedTuple):
@@ -26,7 +24,7 @@ RELEASES = {"24.11": Release("trixie", "disabled"), "22.05": Release("bookworm",
 PACKAGES = (
     "iproute2,mariadb-server,munge,procps,python3,python3-venv,slurm-client,slurmctld,slurmd,slurmdbd,tini"
 )
-VENV = "/opt/gpu-accounting"
+VENV = "/opt/extras"
 SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
 
 
@@ -53,9 +51,9 @@ def image(slurm: str) -> Path:
     return _cached(suite, [PACKAGES], bootstrap)
 
 
-def dependencies(base: Path, wheel: Path, packages: Sequence[str]) -> Path:
-    """A layer over `base` with a venv that has all but the wheel itself."""
-    wanted = sorted([*_requirements(wheel), *packages])
+def extras(base: Path, packages: Sequence[str]) -> Path:
+    """A layer over `base` with a venv that has these packages."""
+    wanted = sorted(packages)
 
     def install(target: Path) -> None:
         with tempfile.TemporaryDirectory() as downloads:
@@ -70,7 +68,7 @@ def dependencies(base: Path, wheel: Path, packages: Sequence[str]) -> Path:
             script = f"python3 -m venv {VENV} && {VENV}/bin/pip install --no-index /mnt/*.whl"
             add_layer([base], target, script, {"/mnt": Path(downloads)})
 
-    return _cached("venv", [base.name, *wanted], install)
+    return _cached("extras", [base.name, *wanted], install)
 
 
 def standin_build() -> Path:
@@ -120,15 +118,3 @@ def _mirror() -> list[str]:
     """The Debian mirror that this machine uses. With none, mmdebstrap has a default."""
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     return run(query).stdout.split()[:1]
-
-
-def _requirements(wheel: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
-            metadata = email.message_from_bytes(archive.read(name))
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
-        raise HarnessError(
-            f"cannot read the wheel {wheel}: {error}; make one with `python -m build -w`"
-        ) from error
-    return [line for line in metadata.get_all("Requires-Dist", []) if "extra ==" not in line]

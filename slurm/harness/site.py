@@ -51,7 +51,7 @@ def extended(name: str, lines: Sequence[str]) -> str:
 
 def project_file(path: str, cluster: str) -> str:
     """One of the project's examples, with its placeholders filled in as an admin would."""
-    text = (PROJECT / path).read_text()
+    text = (PROJECT / path).read_text().replace("/opt/gpu-accounting/bin/", "/usr/bin/")
     return text.replace("mycluster", cluster).replace("dbhost", "ctl").replace("CHANGE-ME", WRITER_PASSWORD)
 
 
@@ -60,6 +60,7 @@ def write_etc(
     *,
     slurm: str,
     name: str,
+    bare: bool,
     slurm_conf: Sequence[str],
     slurmdbd_conf: Sequence[str],
     files: Mapping[str, str],
@@ -67,13 +68,17 @@ def write_etc(
     def filled(text: str) -> str:
         return Template(text).safe_substitute(name=name, cgroup_plugin=RELEASES[slurm].cgroup_plugin)
 
+    ours = {
+        "hooks.conf": project_file("slurm/hooks.conf", name),
+        "record_gpu_usage.conf": project_file("etc/record_gpu_usage.conf", name),
+    }
+    hooks = [] if bare else ["Include /etc/slurm/hooks.conf"]
     contents = {
-        "slurm.conf": filled(extended("slurm.conf", slurm_conf)),
+        "slurm.conf": filled(extended("slurm.conf", [*hooks, *slurm_conf])),
         "slurmdbd.conf": extended("slurmdbd.conf", slurmdbd_conf),
         "gres.conf": (CONF / "gres.conf").read_text(),
         "cgroup.conf": filled((CONF / "cgroup.conf").read_text()),
-        "hooks.conf": project_file("slurm/hooks.conf", name),
-        "record_gpu_usage.conf": project_file("etc/record_gpu_usage.conf", name),
+        **({} if bare else ours),
         **files,
     }
     directory.mkdir()

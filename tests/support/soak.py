@@ -30,18 +30,18 @@ _DEADLINE = "deadline = 60"  # a busy machine must not make a healthy hook late
 _SCHEDULER = "batch_sched_delay=0,sched_interval=1,bf_interval=1,sched_min_interval=0,bf_min_age_reserve=20"
 
 # Notes what Slurm told each hook, so that Slurm's omissions can be told from ours.
-_FRONT = "/opt/gpu-accounting/bin/record_gpu_usage"
+_FRONT = "/usr/bin/record_gpu_usage"
 _WITNESS = f"""#!/bin/sh
 echo "$SLURM_JOB_ID $(/bin/date +%s.%N) $SLURM_SCRIPT_CONTEXT $SLURM_JOB_GPUS $CUDA_VISIBLE_DEVICES" >>{HOOKS}
 exec {_FRONT}
 """
 
 
-def cluster_for(slurm, wheel, isolation):
+def cluster_for(slurm, deb, isolation):
     hooks = project_file("slurm/hooks.conf", "lab").replace(_FRONT, "/etc/slurm/witness")
     return Cluster(
         slurm,
-        wheel=wheel,
+        deb=deb,
         files={"hooks.conf": hooks, "witness": _WITNESS},
         slurmdbd_conf=["CommitDelay=1"],
         mariadb_conf=[f"loose_innodb_snapshot_isolation = {isolation}"],

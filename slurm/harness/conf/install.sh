@@ -9,4 +9,4 @@ install -m 755 /mnt/standin/gpu-load /usr/local/bin/
 install -m 644 /mnt/standin/libnvidia-ml.so.1 /usr/local/lib/
 ldconfig
 
-/opt/gpu-accounting/bin/pip install --quiet --no-index --no-deps /mnt/*.whl
+[ ! -e /mnt/product.deb ] || dpkg --force-unsafe-io --install /mnt/product.deb

@@ -1,0 +1,49 @@
+# A template: formats.py fills in what stands in single braces.
+
+# The staged tree goes in as it is, with no bytecode of the build host's and no rewritten #! lines.
+%global __os_install_post %{{nil}}
+%global _binary_payload w6.gzdio
+%global _buildhost localhost
+
+Name: gpu-accounting
+Version: {version}
+Release: {release}
+Summary: {summary}
+# rpmbuild insists on this tag.
+License: Not stated; the bundled libraries have their own
+Packager: {maintainer}
+BuildArch: noarch
+AutoReqProv: no
+Requires: python3 >= 3.9
+Requires: coreutils, findutils, gawk, util-linux
+{provides}
+
+%description
+{description}
+
+%install
+cp -al "%{{staged}}/usr" "%{{buildroot}}/"
+
+# In post, the files that only the old version had would still be there.
+%posttrans
+{activate}
+
+%preun
+[ "$1" = 0 ] || exit 0
+{before_removal}
+
+%postun
+[ "$1" = 0 ] || exit 0
+{after_removal}
+
+%files
+%defattr(-,root,root,-)
+/usr/bin/*
+/usr/lib/gpu-accounting
+/{data}
+%doc /{docs}
+%license /usr/share/licenses/gpu-accounting
+%doc /usr/share/man/man?/*
+/usr/share/bash-completion/completions/*
+/usr/share/fish/vendor_completions.d/*
+/usr/share/zsh/*/*
