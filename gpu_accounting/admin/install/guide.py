@@ -1,0 +1,127 @@
+"""The words for what install leaves to the admin: the grant, slurm.conf, and the way back."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+
+from gpu_accounting.admin.install import advice as advices
+from gpu_accounting.admin.install import chain, grant, hook
+from gpu_accounting.admin.install.chain import IU, OURS
+from gpu_accounting.admin.install.site import Site, Version
+from gpu_accounting.admin.install.tree import GLOB, Tree
+from gpu_accounting.core.config import Config
+from gpu_accounting.core.errors import UsageError
+
+
+def grants(config: Config, cluster: str, login_host: str | None, again: list[str], ledger: bool) -> list[str]:
+    """`again` is the command that finds this configuration."""
+    if not config.database:
+        return []
+    try:
+        statements = grant.statements("grant", config, cluster, login_host, secret=False)
+    except UsageError as error:
+        return [f"There is no grant to show: {error}."]
+    command = shlex.join([*again, *(["--login-host", login_host] if login_host else [])])
+    steps = [
+        f"Once, as the database's administrator:\n    {command} --print grant | mysql\n"
+        f"That runs:\n{_block(statements)}"
+        + (
+            ""
+            if login_host
+            else "\n--login-host narrows where the login may come from, or names one that exists."
+        )
+    ]
+    if ledger or config.format == "none":
+        database = shlex.quote(grant.login(config).database)
+        steps.append(
+            f"Make the ledger, which {'repair' if ledger else 'format = none'} needs:\n"
+            f"    gpu-accounting init-db --print | mysql {database}\n"
+            f"    {command} --print ledger-grant | mysql"
+        )
+    return steps
+
+
+def rollout(tree: Tree, site: Site, version: Version | None, config: Config) -> list[str]:
+    advice = advices.for_site(tree, site, version)
+    steps = []
+    if advice.new_hook:
+        steps.append(
+            "Install on every node before Slurm hears of the hook, also on those that are down or have no"
+            " GPU (--hook-only), and in every image. Slurm drains a node whose hook is missing, and under"
+            " configless Slurm a change reaches all nodes at once:\n"
+            f"    ssh NODE gpu-accounting install --quiet --config-from - <{shlex.quote(config.path)}"
+        )
+    if not site.lines:
+        steps.append(
+            f"Add these lines to slurm.conf. {site.path} cannot be read from here; for lines that fit your"
+            " own hooks, run gpu-accounting install --dry-run on the controller.\n"
+            + _block(advices.general())
+        )
+    else:
+        steps += [_edit(site, advice)] if advice.put_in else []
+        steps += advice.steps
+        if advice.steps and version is None:
+            steps[-1] += "\nSlurm's release is unknown here, so this suits all. --slurm-version names it."
+    if advice.put_in:
+        steps.append(
+            "Have Slurm read it. Running jobs go on:\n"
+            + ("    systemctl restart slurmctld\n" if _needs_restart(advice, version) else "")
+            + "    scontrol reconfigure"
+        )
+    steps += [*advice.afterwards, "Check, here and on a GPU node:\n    gpu-accounting doctor"]
+    if site.lines and advice.flags:
+        steps.append(
+            "So that energy covers all of a run on all of its nodes, set this too, but only while no job"
+            " runs. Otherwise a running job cannot start a step on a node where it has had none yet:\n"
+            + _block(advice.flags)
+        )
+    return steps
+
+
+def iu_notes(tree: Tree, site: Site, version: Version | None) -> list[str]:
+    notes = []
+    for script in advices.for_site(tree, site, version).iu[:1]:
+        if script.kind != IU:
+            back = f"have {script.path} run it again"
+        else:
+            back = "move it back" if GLOB.search(script.line) else "restore its line in slurm.conf"
+        notes.append(
+            f"Slurm runs the IU script, {script.calls.get(IU, script.path)}. It clears the driver's records,"
+            " so ours must take its place and not run beside it. Its configuration and its login go on"
+            f" working. Keep the script: to go back, take ours out, {back}, and on each node run"
+            " nvidia-smi -caa, or it charges its first job with the processes of earlier ones."
+        )
+    return notes
+
+
+def remains(tree: Tree, site: Site, version: Version | None) -> list[str]:
+    """Where Slurm still reaches our hook after --uninstall."""
+    notes = []
+    for key in advices.KEYS:
+        for script in chain.scripts(tree, site, key, version):
+            if script.runs(OURS):
+                path = script.calls.get(OURS, script.path)
+                by = f"{script.path}, which runs {path}" if script.calls else script.path
+                notes.append(f"{key} in {site.path} still leads to {by}. Take that out.")
+                if tree.real(path) != tree.real(hook.PATH):
+                    notes[-1] += (
+                        " Until then keep the package: it goes on recording, and without it the node drains."
+                    )
+    return notes
+
+
+def _edit(site: Site, advice: advices.Advice) -> str:
+    out = f"take out:\n{_block(*advice.take_out)}\nand " if advice.take_out else ""
+    where = f"In {site.path} or what it includes, on every host that has a copy"
+    return f"{where}, {out}put in:\n{_block(*advice.put_in)}"
+
+
+def _needs_restart(advice: advices.Advice, version: Version | None) -> bool:
+    """From 23.11 a reconfigure is a restart. Before, only a restart took up a new TRES."""
+    new_tres = any(line.startswith("AccountingStorageTRES") for line in advice.put_in)
+    return (version is None or version < (23, 11)) and (new_tres or version is None)
+
+
+def _block(*lines: str) -> str:
+    return textwrap.indent("\n".join(lines).rstrip("\n"), "    ")

@@ -1,0 +1,74 @@
+"""Where this installation has its commands, and the files of etc/, sql/ and slurm/."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+import sysconfig
+from pathlib import Path
+
+import gpu_accounting
+from gpu_accounting.admin.install.tree import Plan, Tree
+from gpu_accounting.core.errors import SourceError, UsageError
+
+FRONT = "record_gpu_usage"
+USUAL_BIN = "/opt/gpu-accounting/bin"  # as the shipped files have it
+USUAL_BINS = ("/usr/bin", USUAL_BIN)
+
+
+def shipped(name: str) -> str:
+    checkout = Path(gpu_accounting.__file__).parents[1]  # under an editable install, share/ is a stale copy
+    for place in (checkout, Path(_own_bin()).parent / "share/gpu-accounting"):
+        if (place / name).is_file():
+            return (place / name).read_text(encoding="utf-8")
+    raise SourceError(f"this installation lacks {place / name}; install the package again")
+
+
+def bin_directory(tree: Tree, named: str | None, plan: Plan) -> str:
+    """The directory of the commands, as the booted node sees it."""
+    own = Path(_own_bin())
+    if own.is_relative_to(tree.root):
+        own = "/" / own.relative_to(tree.root)
+    places = [named] if named else [str(own), *USUAL_BINS, "/usr/local/bin"]
+    found = next((place for place in places if _has_commands(tree, place)), None)
+    if found is None and not tree.is_image:
+        raise UsageError(f"{places[0]} has no {FRONT} and gpu-accounting-hook; install the package there")
+    directory = found or places[0]
+    if re.search(r"""[\x00-\x1f\x7f"'\\$]""", directory):
+        raise UsageError(
+            f"systemd cannot run a command in {directory}; install the package in a plainer path"
+        )
+    if found is None:
+        plan.notes.append(
+            f"The image has no gpu-accounting in {directory}, where its units and hook will look."
+            " Install the package there, or name its directory with --bin-dir."
+        )
+    elif loose := _loose(tree, f"{directory}/{FRONT}"):
+        plan.notes.append(
+            f"Root will run the code in {directory}, but another user can change {loose}."
+            " Give it to root with chown, and chmod go-w it."
+        )
+    return directory
+
+
+def _own_bin() -> str:
+    called = os.path.abspath(sys.argv[0])
+    for place in (os.path.realpath(os.path.dirname(called)), os.path.dirname(os.path.realpath(called))):
+        if _has_commands(Tree(), place) and os.path.isdir(f"{place}/../share/gpu-accounting"):
+            return place
+    return sysconfig.get_path("scripts")
+
+
+def _has_commands(tree: Tree, directory: str) -> bool:
+    return all(tree.real(f"{directory}/{name}").is_file() for name in (FRONT, "gpu-accounting-hook"))
+
+
+def _loose(tree: Tree, path: str) -> str | None:
+    for part in (path, *map(str, Path(path).parents)):
+        status = tree.real(part).stat()
+        open_to_others = status.st_mode & 0o002 or (status.st_mode & 0o020 and status.st_gid)
+        if status.st_uid not in (0, os.geteuid()) or (open_to_others and not status.st_mode & stat.S_ISVTX):
+            return part
+    return None
