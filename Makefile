@@ -24,7 +24,7 @@ lint: $(VENV)/developing
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-test-3.9: $(VENV)/developing
+test-3.9: $(VENV)/developing tools
 	@tests/on-oldest-python $(OLD_VENV)
 
 test-gpu: $(VENV)/developing

@@ -17,6 +17,13 @@ A Prolog and an Epilog read the NVIDIA driver's per-process accounting for each
 job's GPUs, and store it in slurmdbd's job table, where gpu-report shows it.
 Run "gpu-accounting install" to set up a node."""
 
+# A site may have put the IU script, which has the same name, where ours goes.
+_BEFORE_INSTALLATION = """\
+front=/usr/bin/record_gpu_usage
+if [ -e $front ] && ! grep -q gpu-accounting-hook $front; then
+    cp -a --backup=numbered $front $front.orig
+    echo "gpu-accounting: $front is replaced. The one that was there is kept as $front.orig." >&2
+fi"""
 _ACTIVATE = f"/usr/bin/python3 -ISB /{SHIPPED}/gpu_accounting_runtime/activate.py"
 # Only a refusal stops the removal: a package whose Python is broken must still be removable.
 _BEFORE_REMOVAL = """\
@@ -47,6 +54,7 @@ def deb(tree: Tree, release: str, maintainer: str, directory: Path) -> Path:
         "md5sums": "".join(f"{_md5(path)}  {path.relative_to(tree.root)}\n" for path in files),
         # A new Python needs new bytecode.
         "triggers": "interest-noawait /usr/bin/python3\n",
+        "preinst": _script("install", _BEFORE_INSTALLATION),
         "postinst": _script("configure | triggered", _ACTIVATE),
         "prerm": _script("remove", _BEFORE_REMOVAL),
         "postrm": _script("remove | purge", _AFTER_REMOVAL),
@@ -73,6 +81,7 @@ def rpm(tree: Tree, release: str, maintainer: str, directory: Path) -> Path:
             f"Provides: bundled(python3dist({name.lower().replace('_', '-')})) = {version}"
             for name, version in tree.bundled.items()
         ),
+        before_installation=_BEFORE_INSTALLATION,
         activate=_ACTIVATE,
         before_removal=_BEFORE_REMOVAL,
         after_removal=_AFTER_REMOVAL,

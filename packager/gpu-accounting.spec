@@ -15,7 +15,8 @@ Packager: {maintainer}
 BuildArch: noarch
 AutoReqProv: no
 Requires: python3 >= 3.9
-Requires: coreutils, findutils, gawk, util-linux
+Requires: coreutils, findutils, gawk, sed
+Requires(pre): coreutils, grep
 {provides}
 
 %description
@@ -24,8 +25,12 @@ Requires: coreutils, findutils, gawk, util-linux
 %install
 cp -al "%{{staged}}/usr" "%{{buildroot}}/"
 
-# In post, the files that only the old version had would still be there.
+%pre
+[ "$1" = 1 ] || exit 0
+{before_installation}
+
 %posttrans
+# In post, the files that only the old version had would still be there.
 {activate}
 
 %preun
