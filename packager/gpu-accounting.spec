@@ -23,6 +23,7 @@ Requires(pre): coreutils, grep
 {description}
 
 %install
+mkdir -p "%{{buildroot}}"
 cp -al "%{{staged}}/usr" "%{{buildroot}}/"
 
 %pre

@@ -45,7 +45,10 @@ def main(directory: str) -> None:
         for kind, path in _COMPLETIONS:
             shell = kind(command, {}, name, completion_variable(name))
             # source() would ask the build host's bash for its version.
-            write(root / "usr/share" / path.format(name), shell.source_template % shell.source_vars())
+            script = shell.source_template % shell.source_vars()
+            # This holds only for the first Tab of an autoloaded file, so the second would do nothing.
+            script = script.replace("$zsh_eval_context[-1] == loadautofunc", f"$funcstack[1] == _{name}")
+            write(root / "usr/share" / path.format(name), script)
     for file in sorted((HERE / "man").glob("*.md")):
         summary, _, markdown = file.read_text("utf-8").partition("\n")
         pages.append(Page(file.stem, 1, summary, markdown))

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from gpu_accounting import __version__
 from gpu_accounting.cli import admin, gpu2csv, report
+from gpu_accounting.core import config
 from packager import libraries, roff
 
 from .support.scratch import ScratchRoot
@@ -104,6 +105,24 @@ def test_the_examples_name_programs_that_the_package_has(debian):
     named = debian.run(r"grep -rhoE '^(Exec\w+|Prolog|Epilog)=\S+' /usr/share/gpu-accounting").split()
     assert "Prolog=/usr/bin/record_gpu_usage" in named
     debian.run("".join(f"test -x {line.partition('=')[2].lstrip('-')}\n" for line in named))
+
+
+def test_install_names_paths_that_outlast_a_release_and_makes_up_no_database(root):
+    said = root.run("gpu-accounting install --watch --slurm-version 24.11")
+    assert "Epilog=/etc/gpu-accounting/record_gpu_usage" in said
+    written = root.run("cat /etc/gpu-accounting/* /etc/systemd/system/gpu-accounting-*")
+    paths = set(re.findall(r"/(?:usr|opt)/[\w./-]*\w", said + written))
+    assert {
+        "/usr/bin/gpu-accounting",
+        "/usr/bin/gpu-accounting-watcher",
+        "/usr/bin/record_gpu_usage",
+    } <= paths
+    assert [
+        path for path in paths if path.startswith(("/opt", "/usr/lib")) or not root.path(path).exists()
+    ] == []
+    assert config.parse(root.path("/etc/slurm/record_gpu_usage.conf").read_text(), "").database is None
+    root.run("mkdir /run/image; gpu-accounting install --root /run/image --bin-dir /apps/bin")
+    assert "=/apps/bin/gpu-" in root.run("cat /run/image/etc/systemd/system/gpu-accounting-flush.service")
 
 
 def test_the_bundled_libraries_are_versions_that_the_project_asks_for_with_their_licences(debian):

@@ -93,7 +93,10 @@ def test_a_site_keeps_its_files_and_its_records_from_installation_to_removal(roo
 
     # Now nothing holds the first release, and only the last two stay.
     assert len(list(root.path("/usr/lib/gpu-accounting/releases").iterdir())) == 3
-    root.run("python3 -IS /usr/lib/gpu-accounting/shipped/gpu_accounting_runtime/activate.py")
+    if root.package.suffix == ".deb":  # as a new Python does
+        root.run("dpkg-trigger --no-await /usr/bin/python3; dpkg --triggers-only --pending")
+    else:
+        root.install(newer[".rpm"])
     assert len(list(root.path("/usr/lib/gpu-accounting/releases").iterdir())) == 2
     assert root.run("gpu-report --version") == f"gpu-report {NEWER}\n"
     assert root.run("find /usr/lib/gpu-accounting/ -path '*/node/survey.*'") == ""
@@ -131,7 +134,7 @@ def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_n
         assert not cluster.path("n1", "/var/spool/gpu-accounting/gpu-accounting.log").exists()
 
         refused = cluster.run("n1", "dpkg --remove gpu-accounting", check=False)
-        assert refused.returncode and "the next job would drain this node" in refused.stderr
+        assert refused.returncode and "the next job could drain this node" in refused.stderr
         assert cluster.run("n1", "record_gpu_usage --version").stdout == f"record_gpu_usage {NEWER}\n"
         assert drained(cluster) == {}
         # No slurmd runs here. Nor does the hook, which leaves only the warning.
@@ -154,6 +157,7 @@ def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_n
         ("Epilog=site.sh", "# /usr/bin/record_gpu_usage", False),
         ("Epilog=site.sh", "/opt/iu/bin/record_gpu_usage", False),
         ("Epilog=site.sh", "cat /etc/slurm/record_gpu_usage.conf", False),
+        ("Epilog=link-to-installs", "", False),
         ("Epilog={here}/absent", "", False),
     ],
 )
@@ -162,6 +166,9 @@ def test_removal_finds_the_hook_however_slurm_reaches_it(tmp_path, monkeypatch, 
     front.touch()
     (tmp_path / "hooks.d").mkdir()
     (tmp_path / "hooks.d/50-gpu").symlink_to(front)
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/record_gpu_usage").write_text("#!/bin/sh\n/usr/bin/record_gpu_usage\nexit 0\n")
+    (tmp_path / "link-to-installs").symlink_to("etc/record_gpu_usage")
     (tmp_path / "site.sh").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "more.conf").write_text(f"Prolog={front}\n")
     (tmp_path / "slurm.conf").write_text(line.format(front=front, here=tmp_path))

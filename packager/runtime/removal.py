@@ -9,6 +9,7 @@ import re
 import sys
 from pathlib import Path
 
+from gpu_accounting.admin.install import hook
 from gpu_accounting.core import config as configs
 from gpu_accounting.node import slurmconf
 
@@ -24,7 +25,7 @@ def main() -> int:
     uses = [f"{line} in {file}" for file in files for line in _lines_that_run_us(file)]
     if uses and _slurmd_runs():
         _say(
-            f"not removed, since the next job would drain this node: {FRONT} is run by {'; '.join(uses)}."
+            f"not removed, since the next job could drain this node: {FRONT} is run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks and run `scontrol reconfigure`, or stop slurmd. Then remove again."
         )
         return os.EX_TEMPFAIL
@@ -33,6 +34,8 @@ def main() -> int:
             f"{FRONT} is going, but is still run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks before slurmd starts on this host, or the first job drains it."
         )
+    elif os.path.exists(hook.PATH):
+        _say(f"{hook.PATH} stays for as long as slurm.conf may name it. It exits 0, and records nothing.")
     elif _slurmd_runs():
         _say(f"if slurmd read its configuration while that named {FRONT}, run `scontrol reconfigure` now.")
     if units := sorted(path.name for path in Path(_UNITS).glob("gpu-accounting-*") if path.is_file()):
@@ -55,13 +58,12 @@ def _lines_that_run_us(file: str) -> list[str]:
 
 def _runs_us(script: str) -> bool:
     """Whether it is our front, a link to it, or a script of the site's that calls it."""
+    real = Path(os.path.realpath(script))
+    if real.name == "record_gpu_usage":
+        # Another of that name is the IU script, another installation's, or install's, which can do without.
+        return str(real) == os.path.realpath(FRONT)
     try:
-        if os.path.realpath(script) == os.path.realpath(FRONT):
-            return True
-        # Another of that name is the IU script, or the front of another installation.
-        return os.path.basename(script) != "record_gpu_usage" and bool(
-            _CALL.search(Path(script).read_bytes())
-        )
+        return bool(_CALL.search(real.read_bytes()))
     except OSError:
         return False
 

@@ -10,10 +10,11 @@ from .server import PROJECT
 
 OLDEST_PYTHON = PROJECT / "build/python-3.9/bin/python3.9"
 
-# The package databases are empty, so they know of no Python.
+# The package databases start empty. dpkg's is told of Python, and rpm is told not to ask.
+_PYTHON = "Package: python3\nStatus: install ok installed\nVersion: 3.9\nArchitecture: all\n"
 _MANAGERS = {
     ".deb": {
-        "install": "dpkg --force-depends --install",
+        "install": "dpkg --install",
         "remove": "dpkg --purge gpu-accounting",
         "verify": "dpkg --verify gpu-accounting",
     },
@@ -46,7 +47,7 @@ class ScratchRoot:
         pid = int(self._holder.stdout.readline())
         self.enter = ["/usr/bin/nsenter", f"--target={pid}", "--mount", "--net", "--root", "--wd"]
         self._root = Path(f"/proc/{pid}/root")
-        self.run("mkdir -p /var/tmp /var/log /var/lib/dpkg /etc/slurm; touch /var/lib/dpkg/status")
+        self.run("mkdir -p /var/tmp /var/log /var/lib/dpkg /etc/slurm; cat >/var/lib/dpkg/status", _PYTHON)
         # Distributions differ in whether they leave out documentation.
         self.run("rm -rf /etc/dpkg/dpkg.cfg.d")
         if package.suffix == ".rpm":
