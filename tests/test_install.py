@@ -106,7 +106,7 @@ def test_systemd_accepts_the_units_and_finds_their_commands(image, directory):
         "After: network-online.target",
         "After: remote-fs.target",
         'RequiresMountsFor: /a "b"/%c',
-        f"RequiresMountsFor: {directory}",
+        f"RequiresMountsFor: {directory}/gpu-accounting",
         "TimeoutStopSec: 30s",
         "Environment: GPU_ACCOUNTING_CONFIG=/opt/my slurm/record_gpu_usage.conf",
     ):

@@ -48,7 +48,7 @@ _EXCLUDES = {
     "--print",
     "printed",
     type=click.Choice(["grant", "ledger-grant"]),
-    help="Only print this SQL, for a pipe to mysql. The first holds the password.",
+    help="Only print this SQL, for a pipe to mariadb or mysql. The first holds the password.",
 )
 @click.option("--login-host", metavar="PATTERN", help="The host part of the database login. [default: %]")
 @click.option(
@@ -135,7 +135,7 @@ def _print_grant(statements: str) -> None:
     if "IDENTIFIED BY" in statements and stat.S_ISREG(mode) and mode & 0o044:
         raise UsageError(
             "the grant holds the password, and other users could read this output file;"
-            " pipe it to mysql, or make the file under umask 077"
+            " pipe it to the database's client, or make the file under umask 077"
         )
     sys.stdout.buffer.write(statements.encode())  # as the statements declare, whatever the locale
 

@@ -38,7 +38,7 @@ class Advice:
 
 def general() -> str:
     """The lines for a site whose slurm.conf cannot be read."""
-    return package.shipped("slurm/hooks.conf").replace(f"{package.USUAL_BIN}/{package.FRONT}", hook.PATH)
+    return re.sub(package.COMMAND, hook.PATH, package.shipped("slurm/hooks.conf"))
 
 
 def for_site(tree: Tree, site: Site, version: Version | None) -> Advice:
@@ -109,6 +109,12 @@ def _without_iu(scripts: list[Script], lines: list[str], advice: Advice) -> list
                 "On every node, move the IU script out of the glob:\n"
                 f"    mv {shlex.quote(script.path)} /root/"
             )
+    advice.afterwards += [
+        f"{script.path} mentions a {package.FRONT} that cannot be found from here. If that is the IU script,"
+        " stop running it: it clears the driver's records."
+        for script in scripts
+        if script.runs(chain.UNCLEAR)
+    ]
     named = {script.line for script in found if script.kind == IU and not GLOB.search(script.line)}
     return [line for line in lines if line not in named]
 

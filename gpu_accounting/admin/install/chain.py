@@ -10,10 +10,10 @@ from gpu_accounting.admin.install import hook, package
 from gpu_accounting.admin.install.site import Site, Version
 from gpu_accounting.admin.install.tree import MARK, Tree
 
-OURS, IU, OTHER = "ours", "iu", "other"
+OURS, IU, UNCLEAR, OTHER = "ours", "iu", "unclear", "other"
 SEVERAL_LINES = (24, 5)
 
-_PATH = re.compile(r"(?<![\w.}])/[\w./+-]+")
+_PATH = re.compile(r"(?<![\w.})])/[\w./+-]+")
 _DEPTH_LIMIT = 3
 
 
@@ -21,7 +21,7 @@ class Script(NamedTuple):
     line: str  # the value in slurm.conf that leads to it
     path: str
     kind: str
-    calls: dict[str, str]  # for OURS and IU, the path by which a site's script runs it
+    calls: dict[str, str]  # by kind, the path by which a site's script runs it
 
     def runs(self, kind: str) -> bool:
         return self.kind == kind or kind in self.calls
@@ -61,12 +61,14 @@ def _calls(tree: Tree, path: str, depth: int = 1) -> dict[str, str]:
     text = tree.text(path) or ""
     if "\0" in text:
         return {}
-    found: dict[str, str] = {}
-    for called in dict.fromkeys(_PATH.findall(re.sub(r"(?m)(^|\s)#.*", "", text))):
+    text = re.sub(r"(?m)(^|\s)#.*", "", text)
+    unclear = re.search(rf"\b{package.FRONT}(?![\w.])", _PATH.sub("", text))  # as in $DIR/record_gpu_usage
+    found = {UNCLEAR: package.FRONT} if unclear else {}
+    for called in dict.fromkeys(_PATH.findall(text)):
         if called.startswith(("/dev/", "/proc/", "/sys/")):  # reading some of those has effects
             continue
         if (kind := _kind(tree, called)) != OTHER:
-            found.setdefault(kind, called)
+            found.setdefault(UNCLEAR if kind == IU and tree.text(called) is None else kind, called)
         elif depth < _DEPTH_LIMIT and (tree.text(called) or "").startswith("#!"):
             found = {**_calls(tree, called, depth + 1), **found}
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import shutil
 import textwrap
 
 from gpu_accounting.admin.install import advice as advices
@@ -22,9 +23,10 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
         statements = grant.statements("grant", config, cluster, login_host, secret=False)
     except UsageError as error:
         return [f"There is no grant to show: {error}."]
+    client = "mysql" if shutil.which("mysql") and not shutil.which("mariadb") else "mariadb"
     command = shlex.join([*again, *(["--login-host", login_host] if login_host else [])])
     steps = [
-        f"Once, as the database's administrator:\n    {command} --print grant | mysql\n"
+        f"Once, as the database's administrator:\n    {command} --print grant | {client}\n"
         f"That runs:\n{_block(statements)}"
         + (
             ""
@@ -36,8 +38,8 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
         database = shlex.quote(grant.login(config).database)
         steps.append(
             f"Make the ledger, which {'repair' if ledger else 'format = none'} needs:\n"
-            f"    gpu-accounting init-db --print | mysql {database}\n"
-            f"    {command} --print ledger-grant | mysql"
+            f"    gpu-accounting init-db --print | {client} {database}\n"
+            f"    {command} --print ledger-grant | {client}"
         )
     return steps
 

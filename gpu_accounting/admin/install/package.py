@@ -14,8 +14,8 @@ from gpu_accounting.admin.install.tree import Plan, Tree
 from gpu_accounting.core.errors import SourceError, UsageError
 
 FRONT = "record_gpu_usage"
-USUAL_BIN = "/opt/gpu-accounting/bin"  # as the shipped files have it
-USUAL_BINS = ("/usr/bin", USUAL_BIN)
+USUAL_BINS = ("/usr/bin", "/opt/gpu-accounting/bin")  # the shipped files have one or the other
+COMMAND = rf"(?:{'|'.join(USUAL_BINS)})/(gpu-accounting\S*|{FRONT})"
 
 
 def shipped(name: str) -> str:

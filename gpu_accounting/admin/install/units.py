@@ -89,9 +89,9 @@ def _links(name: str) -> list[str]:
 
 def _fitted(name: str, config: Config, commands: str) -> str:
     def path(match: re.Match[str]) -> str:
-        return _word(config.state_dir if match[1] is None else commands + match[1])
+        return _word(config.state_dir if match[1] is None else f"{commands}/{match[1]}")
 
-    usual = rf"{re.escape(package.USUAL_BIN)}(\S*)|{re.escape(Config('').state_dir)}"
+    usual = rf"{package.COMMAND}|{re.escape(Config('').state_dir)}"
     text = re.sub(usual, path, package.shipped(f"etc/{name}"))
     if config.path != USUAL_PATH:  # a unit has no SLURM_CONF to find it by
         setting = _word(f"GPU_ACCOUNTING_CONFIG={config.path}")
