@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 from gpu_accounting.formats import sacct
 
 from .support import server as servers
+from .support.doctor import Doctor
 from .support.host import Host
 from .support.reports import Reporter
 from .support.slurmdb import SlurmDb
@@ -85,6 +86,11 @@ def in_zone():
 def report(host, monkeypatch, capsys, in_zone):
     monkeypatch.setenv("LC_ALL", "C")
     return Reporter(host, monkeypatch, capsys)
+
+
+@pytest.fixture
+def doctor(host, monkeypatch, capsys):
+    return Doctor(host, monkeypatch, capsys)
 
 
 @pytest.fixture

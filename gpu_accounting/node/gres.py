@@ -16,6 +16,7 @@ from gpu_accounting.node import slurmconf
 
 _MAX_DEVICES = 1024  # bounds the work that a mistyped count can cause
 _MAX_LOST = 2  # the guesses multiply with each lost card
+_FOR_NVIDIA = ("", "nvml", "nvidia", "full")
 
 
 class Card(NamedTuple):
@@ -74,11 +75,24 @@ class Layout:
             found = "", []  # one bad line shifts all that follow it
         return cls(slurm, cgroup, *found)
 
+    @property
+    def is_nvidia(self) -> bool:
+        files = [device.file for device in self._devices]
+        others = bool(files) and all(file.startswith("/dev/dri/") for file in files)
+        return self._autodetect in _FOR_NVIDIA and not others
+
+    @property
+    def whole_gpus(self) -> list[int]:
+        """The GRES indexes that Slurm hands out here, less those known to be MIG slices."""
+        count = min(sum(slurmconf.gres_counts(self._gres, "gpu").values()), _MAX_DEVICES)
+        slices = {number for number, device in enumerate(self._devices) if device.is_slice}
+        return [number for number in range(count or len(self._devices)) if number not in slices]
+
     def place(
         self, gres_indexes: Sequence[int], cards: Sequence[Card], *, before_23_02: bool = False
     ) -> list[Placement]:
         """A placement for each index. Pass all of a job's at once. A MIG slice is placed on its card."""
-        if self._autodetect not in ("", "nvml", "nvidia", "full"):
+        if self._autodetect not in _FOR_NVIDIA:
             return [Placement(None, f"AutoDetect={self._autodetect} is not for NVIDIA GPUs")] * len(
                 gres_indexes
             )

@@ -1,0 +1,125 @@
+"""Whether records arrive: the share of recent GPU runs that have one, and the nodes that send none."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from shlex import quote
+from typing import TYPE_CHECKING
+
+from gpu_accounting.admin.doctor.database import connected
+from gpu_accounting.admin.doctor.host import Host, once
+from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, counted, critical, ok, warning
+from gpu_accounting.core import hostlist, notes
+from gpu_accounting.report import units
+
+if TYPE_CHECKING:
+    from gpu_accounting.store.arrivals import Arrival
+
+# An open step holds a record for ten minutes, and the timer takes up to seven.
+SETTLE_SECONDS = 20 * 60
+_ENOUGH = 0.95
+_IN_A_ROW = 3  # a restart of slurmctld alone can cost a node a record or two
+_LATEST = 20
+_BLIND = {notes.ACCOUNTING_OFF, notes.CLEARED, notes.NVML_ERROR, notes.PID_NAMESPACE, notes.TIMEOUT}
+
+
+@once
+def _owed(host: Host) -> tuple[Sequence[Arrival], float]:
+    """The runs whose records should be in by now, oldest first; and since when they count."""
+    health = connected(host)
+    if host.is_node and not host.is_server and not host.config.forward_dir and not host.options.by_name:
+        raise SkipError("it is the same on every node, so run doctor on another host, or ask with --only")
+    if health.lacking_columns() != []:
+        raise SkipError("the job table cannot be read")
+    arrivals = health.arrivals(host.config.format)
+    if not arrivals.gpu_keys:
+        raise SkipError("GPU jobs cannot be told without gres/gpu in a tres_table that this login can read")
+    now = time.time() - health.clock_offset()
+    runs, since = arrivals.between(now - SETTLE_SECONDS - host.options.hours * 3600, now - SETTLE_SECONDS)
+    if not arrivals.any_before(since):
+        # The installation is recent. It works from its first record, or should from its last change.
+        first = next((run.end for run in runs if run.recorded), None)
+        if first is None and arrivals.any_before(now, after=now - SETTLE_SECONDS):
+            first = now
+        changed = _last_change(host)
+        since = max(since, changed if first is None else first)
+        runs = [run for run in runs if (run.start >= changed if first is None else run.end >= first)]
+    if not runs:
+        raise SkipError(
+            f"no GPU job since the installation ended in the {host.options.hours:g} hours"
+            f" up to {SETTLE_SECONDS // 60} minutes ago"
+        )
+    return runs, since
+
+
+def _last_change(host: Host) -> float:
+    slurm_files = glob.glob(os.path.join(glob.escape(os.path.dirname(host.slurm_conf)), "*.conf"))
+    times = []
+    for path in [host.config.path, *slurm_files]:
+        with contextlib.suppress(OSError):
+            times.append(os.stat(path).st_mtime)
+    return max(times, default=0)
+
+
+def _look_at(nodes: Sequence[str]) -> str:
+    return (
+        f"ssh {quote(nodes[0])} gpu-accounting doctor" if nodes else "gpu-accounting doctor  # on a GPU node"
+    )
+
+
+def coverage(host: Host) -> Results:
+    runs, since = _owed(host)
+    lacking = [run for run in runs if not run.recorded]
+    yield Figure("recent_gpu_runs", "Recent GPU runs whose records are due.", len(runs))
+    yield Figure("recent_recorded_runs", "Those of them that have a record.", len(runs) - len(lacking))
+    share = 1 - len(lacking) / len(runs)
+    found = (
+        f"{len(runs) - len(lacking):,} of {counted(len(runs), 'GPU run')} since {units.moment(since)}"
+        f" have a record ({(len(runs) - len(lacking)) * 100 // len(runs)} %)"
+    )
+    if lacking:
+        found += f"; the latest without is job {lacking[-1].job}"
+        lately = [not run.recorded for run in runs[-_LATEST:]]
+        if sum(lately) >= max(_IN_A_ROW, len(lately) / 2):
+            yield critical(found, _look_at(lacking[-1].silent))
+        elif share < _ENOUGH:
+            yield warning(found, _look_at(lacking[-1].silent))
+    blind = [run for run in runs if run.notes & _BLIND]
+    if len(blind) > len(runs) * (1 - _ENOUGH):
+        causes = ", ".join(sorted(_BLIND & frozenset().union(*(run.notes for run in blind))))
+        yield warning(
+            f"the records of {len(blind):,} of {counted(len(runs), 'GPU run')} leave use unknown ({causes});"
+            f" the latest is job {blind[-1].job}",
+            _look_at(blind[-1].reported),
+        )
+    yield ok(found)
+
+
+def silent_nodes(host: Host) -> Results:
+    runs, since = _owed(host)
+    heard: set[str] = set()
+    missed: Counter[str] = Counter()  # since the node's last record
+    for run in runs:
+        heard.update(run.reported)
+        for node in run.reported:
+            del missed[node]
+        missed.update(run.silent)
+    silent = sorted(node for node, count in missed.items() if count >= _IN_A_ROW)
+    unheard = sorted(missed.keys() - heard - set(silent))
+    yield Figure("silent_nodes", "Nodes whose GPU runs get no record.", len(silent) + len(unheard))
+    if silent:
+        yield critical(
+            f"{hostlist.fold(silent)} sent no record of the last {_IN_A_ROW} or more GPU runs",
+            _look_at(silent),
+        )
+    if unheard:
+        yield warning(
+            f"{hostlist.fold(unheard)} had a GPU run since {units.moment(since)}, and sent no record",
+            _look_at(unheard),
+        )
+    yield ok(f"{counted(len(heard), 'node')} had GPU runs, and none has fallen silent")

@@ -1,0 +1,173 @@
+"""The checks of the database. They share one connection, which only reads."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin.doctor.host import Host, once
+from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
+from gpu_accounting.core.errors import NewerFormatError, SourceError
+from gpu_accounting.node import slurmconf
+
+if TYPE_CHECKING:
+    from gpu_accounting.store.health import Health
+
+_CLOCK_SECONDS = 2  # on Slurm 22.05 a record finds its run by time, within 5 s between any two hosts
+_WITHOUT = {
+    "tres_table": "comments count only the GPUs that nodes report, and jobs without a record cannot be found",
+    "step_table": "delivery cannot see when slurmdbd has finished with a row",
+}
+
+
+@once
+def _connected(host: Host) -> Health:
+    config = host.need_config()
+    if not config.database:
+        raise SkipError("this host has no [DATABASE]")
+    from gpu_accounting.store import health
+
+    cluster = (host.slurm.get("ClusterName") if host.slurm else "") or config.cluster
+    return host.opened.enter_context(health.examine(config, cluster))
+
+
+def connected(host: Host) -> Health:
+    try:
+        return _connected(host)
+    except SourceError:
+        raise SkipError("the login failed") from None
+
+
+def _server(host: Host) -> Health:
+    health = connected(host)
+    if not health.is_mysql:
+        raise SkipError("the database is not MariaDB or MySQL")
+    return health
+
+
+def login(host: Host) -> Results:
+    try:
+        yield ok(_connected(host).description())
+    except SourceError as error:
+        cause, _, remedy = str(error).rpartition("; ")
+        if host.config.database and (host.config.database.url or "").count("@") > 1:
+            # The server's name in the error would be the rest of the password.
+            cause, remedy = "the login failed, and url has more than one @", "write a password's @ as %40"
+        yield warning(f"records wait, because {cause}", remedy)
+
+
+def schema(host: Host) -> Results:
+    health = connected(host)
+    lacking = health.lacking_columns()
+    if lacking is None:
+        seen = ", ".join(health.clusters())
+        yield warning(
+            f"this login sees no table {health.job_table}, so records wait; "
+            + (f"it sees those of {seen}" if seen else "it sees no cluster's"),
+            f"check name and database in {host.config.path}; gpu-accounting install --print grant",
+        )
+    elif lacking:
+        yield warning(
+            f"{health.job_table} has no {', '.join(lacking)} that this login can read, so records wait",
+            f"{health.grant('SELECT', health.job_table)}  -- or upgrade gpu-accounting for this Slurm",
+        )
+    yield ok(f"{health.job_table} has the columns that we use")
+
+
+def _only_reports(host: Host, health: Health) -> bool:
+    """Whether the login is sql/grant-reader.sql's, on a host that needs no more."""
+    return not host.has_spool and not health.may_comment() and not health.can_read(health.step_table)
+
+
+def grants(host: Host) -> Results:
+    health = _server(host)
+    if health.lacking_columns() is None:
+        raise SkipError("this login sees no job table")
+    if _only_reports(host, health):
+        yield ok("this login can read jobs and not deliver records, which this host need not")
+        return
+    if host.config.format != "none" and not health.may_comment():
+        yield warning(
+            "this login cannot write comments, so records wait",
+            health.grant("UPDATE (admin_comment)", health.job_table),
+        )
+    if health.is_read_only():
+        yield warning("the server is read-only, so records wait", f"name the primary in {host.config.path}")
+    for table, loss in zip(("tres_table", health.step_table), _WITHOUT.values()):
+        if not health.can_read(table):
+            yield warning(f"this login cannot read {table}, so {loss}", health.grant("SELECT", table))
+    if host.has_gpus is not False and not health.connection_limit():
+        yield warning(
+            "this login has no cap on connections, so nodes that end together can crowd slurmdbd out",
+            f"ALTER USER {health.account} WITH MAX_USER_CONNECTIONS 20;",
+        )
+    yield ok("this login can deliver records")
+
+
+def ledger(host: Host) -> Results:
+    health = connected(host)
+    try:
+        version = health.ledger_version()
+    except NewerFormatError as error:
+        cause, _, remedy = str(error).rpartition("; ")
+        yield warning(f"{cause}, and this release's is {health.LEDGER_VERSION}, so records wait", remedy)
+        return
+    if not version and not health.sees_ledger_tables():
+        if host.config.format != "none":
+            raise SkipError("this login sees none, and none is needed")
+        yield warning(
+            "format = none needs the ledger, and this login sees none, so records wait",
+            "gpu-accounting init-db; gpu-accounting install --print ledger-grant",
+        )
+        return
+    if health.is_mysql and not _only_reports(host, health):
+        for table, privileges in health.lacking_ledger_grants().items():
+            yield warning(
+                f"this login lacks {privileges} on {table}, so the ledger is not kept up in full",
+                health.grant(privileges, table),
+            )
+    if not version and health.can_read(health.VERSION_TABLE):
+        yield warning("the ledger was not made to the end, and is not used", "gpu-accounting init-db")
+    yield ok(f"version {version}")
+
+
+def clock(host: Host) -> Results:
+    offset = _server(host).clock_offset()
+    yield Figure(
+        "clock_offset_seconds", "How far this host's clock is ahead of the database's.", round(offset, 3)
+    )
+    found = (
+        f"this host's clock is {abs(offset):.1f} s {'ahead of' if offset > 0 else 'behind'} the database's"
+    )
+    if abs(offset) > _CLOCK_SECONDS:
+        yield warning(
+            f"{found}, so a record can miss its run", "on both hosts: chronyc tracking; chronyc makestep"
+        )
+    yield ok(f"within {_CLOCK_SECONDS} s of the database's")
+
+
+def isolation(host: Host) -> Results:
+    if not _server(host).has_snapshot_isolation():
+        yield ok("innodb_snapshot_isolation is off")
+        return
+    remedy = "SET GLOBAL innodb_snapshot_isolation = OFF;  -- and the same under [mysqld] in my.cnf"
+    delayed = _has_commit_delay(host)
+    if delayed:
+        yield critical(
+            "innodb_snapshot_isolation is on and slurmdbd has CommitDelay,"
+            " so a delivery can make slurmdbd lose jobs' rows or exit",
+            remedy,
+        )
+    else:
+        doubt = "; whether slurmdbd has CommitDelay, which makes that critical, cannot be told here"
+        found = "innodb_snapshot_isolation is on, and Slurm's manual requires it off"
+        yield warning(found + doubt * (delayed is None), remedy)
+
+
+def _has_commit_delay(host: Host) -> bool | None:
+    """What slurmdbd runs with, or else what its file says."""
+    settings = dict(system.pairs(system.ask("sacctmgr", "show", "config")))
+    if "commitdelay" not in settings:
+        settings = slurmconf.settings(os.path.join(os.path.dirname(host.slurm_conf), "slurmdbd.conf"))
+    return settings.get("commitdelay", "0").lower() not in ("0", "no") if settings else None

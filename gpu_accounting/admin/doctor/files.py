@@ -1,0 +1,162 @@
+"""The checks of the configuration, and of who can change what root runs and trusts."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import pwd
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from shlex import quote
+
+import gpu_accounting
+from gpu_accounting.admin.doctor import scripts
+from gpu_accounting.admin.doctor.host import Host
+from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
+from gpu_accounting.core import site
+from gpu_accounting.core.config import DatabaseConfig
+from gpu_accounting.spool import ASIDE, DELIVERED, WAITING
+
+_LINK_LIMIT = 40
+
+
+def config(host: Host) -> Results:
+    own = host.config
+    for problem in site.load(own.path, host.slurm_conf).problems:
+        yield warning(problem, "mend that line; docs/configuration.md lists the keys")
+    if isinstance(own.unreadable, FileNotFoundError):
+        if host.has_gpus is False:
+            raise SkipError(f"there is no {own.path}, which only hosts that deliver records need")
+        yield warning(
+            f"there is no {own.path}, so records only wait in {own.state_dir}", "gpu-accounting install"
+        )
+        return
+    if own.unreadable:
+        denied = isinstance(own.unreadable, PermissionError)
+        remedy = "sudo gpu-accounting doctor" if denied else "name the file itself with --config"
+        yield unknown(f"{own.why_no_database}, so what depends on it is not checked", remedy)
+        return
+    for problem in own.problems:
+        yield warning(_without_secrets(problem), f"edit {own.path}; docs/configuration.md lists the keys")
+    if host.has_gpus is not False and not own.database and not own.forward_dir:
+        yield warning(
+            f"{own.path} has neither [DATABASE] nor forward_dir, so records only wait in {own.state_dir}",
+            f"add one of them to {own.path}",
+        )
+    cluster = host.slurm.get("ClusterName") if host.slurm else ""
+    if cluster and own.cluster and own.cluster.lower() != cluster.lower():
+        yield warning(
+            f"[CLUSTER] name is {own.cluster} and Slurm's is {cluster}, so reports look in the wrong table",
+            f"set name = {cluster} in {own.path}",
+        )
+    yield ok(own.path)
+
+
+def _without_secrets(problem: str) -> str:
+    """A password can stray into a value, or onto a line of its own, where its start reads as a key."""
+    key = re.search(r"\[DATABASE\] (\S+) is not a known key$", problem)
+    if key and not difflib.get_close_matches(key[1], DatabaseConfig._fields, cutoff=0.75):
+        return problem.replace(key[0], "[DATABASE] has a key that is not known")
+    return re.sub(r"(\[DATABASE\] \w+) = .* is not ", r"\1 is not ", problem)
+
+
+def permissions(host: Host) -> Results:
+    own = host.config
+    slurmd = {0, *_user(host, "SlurmdUser")}
+    trusted = {*slurmd, *_user(host, "SlurmUser")}  # who can have slurmd run anything as it is
+    guarded = {own.path: "the configuration"} if os.path.lexists(own.path) or host.has_spool else {}
+    if host.is_node is not False:
+        guarded.update(dict.fromkeys(_code(host), "the hooks' code"))
+    if host.has_spool and not isinstance(own.unreadable, PermissionError):
+        for shelf in ("", WAITING, DELIVERED, ASIDE):
+            path = os.path.normpath(os.path.join(own.state_dir, shelf))
+            if not shelf or os.path.lexists(path):
+                guarded[path] = "the spool"
+    if not guarded:
+        raise SkipError("root runs and reads nothing of ours here")
+    seen = set()
+    for target, what in guarded.items():
+        real = os.path.realpath(target)
+        try:
+            for path, status, shielded in _on_the_way(target):
+                strict = what == "the spool" and path == real  # the hooks are, and refuse it
+                if (path, shielded, strict) not in seen:
+                    seen.add((path, shielded, strict))
+                    yield from _guard(path, status, what, slurmd if strict else trusted, shielded, strict)
+        except PermissionError:
+            yield unknown(f"cannot look at {target}", "sudo gpu-accounting doctor")
+    database = own.database
+    if database and (database.password or re.search(r"//[^/]*:.*@", database.url or "")):
+        status = os.stat(own.path)
+        if status.st_mode & (0o044 if status.st_gid else 0o004):
+            yield warning(
+                f"other users can read the database's password in {own.path}",
+                f"chmod 600 {quote(own.path)}  # and change the password",
+            )
+    yield ok(f"no other user can change {', '.join(dict.fromkeys(guarded.values()))}")
+
+
+def _guard(
+    path: str, status: os.stat_result, what: str, trusted: set[int], shielded: bool, strict: bool
+) -> Results:
+    if status.st_uid not in trusted:
+        yield critical(
+            f"{path} belongs to {_name(status.st_uid)}, who can so change {what}",
+            f"chown {'-h ' * stat.S_ISLNK(status.st_mode)}root {quote(path)}",
+        )
+    writable = status.st_mode & (0o022 if status.st_gid or strict else 0o002)
+    if writable and not stat.S_ISLNK(status.st_mode) and not shielded:
+        sticky = status.st_mode & stat.S_ISVTX and not strict  # such as /tmp, which must stay as it is
+        yield critical(
+            f"other users can write to {path}, and so change {what}",
+            f"move ours out of {quote(path)}" if sticky else f"chmod go-w {quote(path)}",
+        )
+
+
+def _on_the_way(target: str, links: int = _LINK_LIMIT) -> Iterator[tuple[str, os.stat_result, bool]]:
+    """Each entry that decides what the path leads to, and whether a sticky bit shields the next one."""
+    parts = Path(target).parts
+    for count in range(1, len(parts) + 1):
+        path = os.path.normpath(os.path.join(*parts[:count]))
+        try:
+            status = os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        following = count < len(parts) and os.path.lexists(os.path.join(path, parts[count]))
+        yield path, status, bool(status.st_mode & stat.S_ISVTX) and following
+        if stat.S_ISLNK(status.st_mode):
+            if links:
+                onward = os.path.join(os.path.dirname(path), os.readlink(path), *parts[count:])
+                yield from _on_the_way(onward, links - 1)
+            return
+
+
+def _code(host: Host) -> Iterator[str]:
+    """The hooks, and what ours starts."""
+    if host.slurm is None:
+        return
+    yield from (script.path for hook in scripts.HOOKS for script in scripts.scripts(host.slurm, hook))
+    package = Path(gpu_accounting.__file__).resolve().parent
+    for kind, path in dict.fromkeys(scripts.calls(host.slurm, *scripts.HOOKS)):
+        if kind in (scripts.Kind.WRAPPER, scripts.Kind.OURS):
+            yield path
+        if kind is scripts.Kind.OURS and (program := scripts.program_of(path)):
+            yield from filter(None, [program, scripts.interpreter_of(program)])
+            if package.is_relative_to(Path(program).resolve().parents[1]):  # it is this installation
+                yield from map(str, package.rglob("*.py*"))
+
+
+def _user(host: Host, key: str) -> Iterator[int]:
+    name = host.slurm.get(key).partition("(")[0] if host.slurm else ""
+    with contextlib.suppress(KeyError):
+        yield int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+
+
+def _name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"

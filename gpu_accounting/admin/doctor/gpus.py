@@ -1,0 +1,222 @@
+"""The checks of the driver and the GPUs. They share one look at NVML, which only reads."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin.doctor.host import Host, once
+from gpu_accounting.admin.doctor.results import (
+    Results,
+    SkipError,
+    counted,
+    critical,
+    ok,
+    unknown,
+    warning,
+)
+from gpu_accounting.core import notes
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.node.gres import Card, Layout, Placement
+from gpu_accounting.node.probe import STUCK_LIMIT
+from gpu_accounting.node.snapshot import Snapshot
+
+_PATIENCE = 0.6  # the share of the time left that the driver gets
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+_FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
+_RESET = "nvidia-smi; then drain the node, and reset the GPU or reboot"
+
+
+@dataclass
+class _Driver:
+    failure: str | None = "NVML does not answer"
+    version: str | None = None
+    cards: list[Card] = field(default_factory=list)
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    persistent: dict[int, bool | None] = field(default_factory=dict)
+
+
+@once
+def _driver(host: Host) -> _Driver:
+    from gpu_accounting.node import nvml
+    from gpu_accounting.node.survey import Inventory, in_turn
+
+    host.need_gpus()
+    if (stuck := system.stuck_processes()) >= STUCK_LIMIT:  # each run would leave one more
+        return _Driver(f"NVML was not asked, since {stuck} earlier calls still hang")
+    found = _Driver()
+    now = time.monotonic()
+    until = now + (host.until - now) * _PATIENCE
+
+    def read(index: int, device: nvml.Device | Snapshot) -> None:
+        if isinstance(device, nvml.Device):
+            found.persistent[index] = device.persistent()
+            device = device.snapshot(enable_accounting=False)
+        found.snapshots[index] = device
+
+    def start() -> None:
+        try:
+            inventory = Inventory(until)
+        except SourceError as error:
+            found.failure = str(error)
+            return
+        found.version, found.cards = nvml.driver_version(), inventory.cards
+        found.failure = None if inventory.count else "NVML lists no GPU"
+        in_turn((partial(read, index, inventory.at(index)) for index in range(inventory.count)), until)
+
+    in_turn([start], until)
+    absent = not found.cards and not any(word in (found.failure or "") for word in ("answer", "ismatch"))
+    if absent and (host.has_gpus is None or "SLURM_JOB_ID" in os.environ):
+        raise SkipError(f"no GPU is in sight: {found.failure}")
+    return found
+
+
+@once
+def _placements(host: Host) -> dict[int, Placement]:
+    layout = Layout.read(host.slurm_conf, host.name)
+    cards = _driver(host).cards
+    old = host.slurm is not None and any(card.mig for card in cards) and host.slurm.is_before(23, 2)
+    numbers = layout.whole_gpus
+    return dict(zip(numbers, layout.place(numbers, cards, before_23_02=old)))
+
+
+def _managed(host: Host) -> list[Card]:
+    """Less those that Slurm is known not to hand out, such as a display card."""
+    placed = {placement.index for placement in _placements(host).values()} or {None}
+    return [card for card in _driver(host).cards if None in placed or card.index in placed or card.mig]
+
+
+def _answered(host: Host) -> dict[int, Snapshot]:
+    snapshots = dict(_driver(host).snapshots)
+    found = {
+        card.index: snapshots[card.index]
+        for card in _managed(host)
+        if card.index in snapshots and card.name and notes.TIMEOUT not in snapshots[card.index].notes
+    }
+    if not found:
+        raise SkipError("no GPU answered")
+    return found
+
+
+def _named(indexes: Iterable[int]) -> tuple[str, str]:
+    """For a sentence, and for nvidia-smi -i."""
+    numbers = [str(index) for index in indexes]
+    return f"GPU{'s' * (len(numbers) > 1)} {', '.join(numbers)}", ",".join(numbers)
+
+
+def driver(host: Host) -> Results:
+    found = _driver(host)
+    if found.failure:
+        yield critical(
+            f"{found.failure}, so jobs' use is unknown", "nvidia-smi; then mend the driver, or reboot"
+        )
+        return
+    for card in _managed(host):
+        snapshot = found.snapshots.get(card.index)
+        if snapshot is None or notes.TIMEOUT in snapshot.notes:
+            yield critical(f"GPU {card.index} does not answer, so its jobs' use is unknown", _RESET)
+        elif notes.NVML_ERROR in snapshot.notes:
+            level = critical if snapshot.processes is None and not card.mig else warning
+            yield level(f"GPU {card.index} fails: {snapshot.problem}", _RESET)
+    yield ok(f"version {found.version or 'unknown'}, with {counted(len(found.cards), 'GPU')}")
+
+
+def accounting(host: Host) -> Results:
+    whole = {index: one for index, one in _answered(host).items() if notes.MIG not in one.notes}
+    off = [index for index, one in whole.items() if notes.ACCOUNTING_OFF in one.notes]
+    on = [i for i, one in whole.items() if one.processes is not None or notes.PID_NAMESPACE in one.notes]
+    for index in sorted(whole.keys() - {*on, *off}):
+        if notes.UNSUPPORTED in whole[index].notes:
+            yield warning(
+                f"GPU {index} ({whole[index].identity.name}) has no accounting, so its jobs' use is unknown",
+                f"nvidia-smi -i {index} -q -d ACCOUNTING  # a newer driver may have it",
+            )
+        else:
+            yield unknown(
+                f"the mode of GPU {index} cannot be read", f"nvidia-smi -i {index} -q -d ACCOUNTING"
+            )
+    if not whole:
+        raise SkipError("every GPU is in MIG mode")
+    words, numbers = _named(off)
+    if off and not host.need_config().enable_accounting:
+        yield critical(
+            f"it is off on {words}, and enable_accounting = no leaves it so: jobs' use is lost",
+            f"nvidia-smi -i {numbers} -am 1  # at every boot",
+        )
+    yield ok(f"off on {words} until a hook switches it on" if off else f"on for {_named(on)[0]}")
+
+
+def persistence(host: Host) -> Results:
+    modes = {index: _driver(host).persistent[index] for index in _answered(host)}
+    if off := [index for index, mode in modes.items() if mode is False]:
+        yield warning(
+            f"it is off on {_named(off)[0]}, so the driver can forget accounting after the Prolog",
+            f"nvidia-smi -i {_named(off)[1]} -pm 1; systemctl enable --now nvidia-persistenced",
+        )
+    if unread := [index for index, mode in modes.items() if mode is None]:
+        words, numbers = _named(unread)
+        yield unknown(f"the driver does not give the mode of {words}", f"nvidia-smi -i {numbers} -q")
+    yield ok(f"on for {_named(modes)[0]}")
+
+
+def mig(host: Host) -> Results:
+    sliced = [index for index, one in _answered(host).items() if notes.MIG in one.notes]
+    found = f"MIG is on for {_named(sliced)[0]}, where the driver keeps no accounting"
+    if sliced and not host.need_config().watch:
+        yield warning(
+            f"{found}: the use of slices is unknown",
+            f"set watch = yes under [NODE] in {host.config.path}, which records their memory and processes",
+        )
+    yield ok(f"{found}; the watcher samples the slices" if sliced else "no GPU is in MIG mode")
+
+
+def pid_namespace(host: Host) -> Results:
+    _answered(host)
+    version = _driver(host).version
+    depths = system.slurmd_depths()
+    whose = "slurmd" if depths else "this process, which stands for slurmd,"
+    if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE and not min(depths, default=0):
+        yield ok(f"{whose} is in the host's PID namespace")
+        return
+    found = f"{whose} is in a PID namespace of its own"
+    remedy = "start slurmd's container in the host's namespace: --pid=host, or hostPID: true"
+    if version is None:
+        yield unknown(f"{found}, and the driver does not give its version", remedy)
+    elif tuple(int(part) for part in version.split(".") if part.isdigit()) >= _FIRST_DRIVER_TO_HIDE_PROCESSES:
+        yield critical(f"{found}, from which driver {version} hides finished processes: use is lost", remedy)
+    else:
+        first = ".".join(map(str, _FIRST_DRIVER_TO_HIDE_PROCESSES))
+        yield ok(f"{found}, which driver {version} allows; from {first} on, use would be lost")
+
+
+def gres(host: Host) -> Results:
+    _answered(host)
+    cards = _driver(host).cards
+    placements = _placements(host)
+    if "SLURM_JOB_ID" in os.environ and len(cards) < len(placements):
+        raise SkipError("inside a job, not every GPU is in sight")
+    # Slurm names a slice by its UUID, so an index that may be one needs no place.
+    if any(card.mig for card in cards):
+        placed = {n: one for n, one in placements.items() if one.index is not None}
+        if {card.index for card in _managed(host) if not card.mig} <= {one.index for one in placed.values()}:
+            placements = placed
+    directory = os.path.dirname(host.slurm_conf)
+    for reason in dict.fromkeys(one.reason for one in placements.values() if one.index is None):
+        numbers = ", ".join(str(n) for n, one in placements.items() if one == (None, reason))
+        yield critical(
+            f"the GPU of GRES index {numbers} cannot be told, so its jobs' use is unknown: {reason}",
+            f"slurmd -G; make Gres= and {directory}/gres.conf agree with nvidia-smi -L",
+        )
+    if not placements:
+        raise SkipError("Slurm's files list no whole GPU for this node")
+    yield ok(
+        "; ".join(
+            f"index {number} is GPU {one.index} (/dev/nvidia{cards[one.index].minor})"
+            for number, one in placements.items()
+            if one.index is not None
+        )
+    )

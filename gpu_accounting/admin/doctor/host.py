@@ -1,0 +1,161 @@
+"""The host that is examined: its configuration, what Slurm says, and so which checks apply."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin.doctor.results import SkipError
+from gpu_accounting.admin.install import site
+from gpu_accounting.admin.install.tree import Tree
+from gpu_accounting.core import config as configs
+from gpu_accounting.core import hostlist
+from gpu_accounting.core.config import Config
+from gpu_accounting.node import slurmconf
+from gpu_accounting.node.gres import Layout
+
+CONFIGLESS = "/run/slurm/conf/slurm.conf"  # a link into slurmd's cache
+
+T = TypeVar("T")
+
+
+class Options(NamedTuple):
+    node: str | None = None
+    hours: float = 24
+    by_name: bool = False  # the checks were asked for one by one
+
+
+@dataclass(eq=False)
+class Slurm:
+    path: str  # slurm.conf, which need not exist if scontrol answered
+    lines: list[tuple[str, str]]  # the general settings in order, with keys in lower case
+
+    def get(self, key: str, default: str = "") -> str:
+        return dict(self.lines).get(key.lower(), default)
+
+    def all(self, key: str) -> list[str]:
+        return [value for name, value in self.lines if name == key.lower()]
+
+    def words(self, key: str) -> list[str]:
+        return [word for word in self.get(key).lower().split(",") if word]
+
+    def edit(self, change: str) -> str:
+        """A remedy. Under configless Slurm the file to change is not the one that we read."""
+        local = self.path != CONFIGLESS and "/conf-cache/" not in self.path and os.path.exists(self.path)
+        return f"in {self.path if local else 'slurm.conf on the controller'}, {change}; scontrol reconfigure"
+
+    def is_before(self, year: int, month: int) -> bool:
+        """A release that cannot be told is taken for a recent one."""
+        return self._release is not None and self._release < (year, month)
+
+    @cached_property
+    def _release(self) -> tuple[int, int] | None:
+        return site.version(Tree(), None)
+
+
+@dataclass(eq=False)
+class Host:
+    name: str
+    config: Config
+    slurm_conf: str
+    slurm: Slurm | None
+    is_node: bool | None  # None: it cannot be told, so it may be
+    has_gpus: bool | None  # NVIDIA GPUs that Slurm hands out
+    is_server: bool  # of slurmctld or slurmdbd
+    options: Options
+    until: float  # monotonic
+    # Filled only in the child that runs a check.
+    opened: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @property
+    def role(self) -> str:
+        if self.is_node:
+            kind = {True: "GPU node", False: "node without NVIDIA GPUs", None: "node"}[self.has_gpus]
+        else:
+            kind = "Slurm server" if self.is_server else "host" if self.is_node is None else "not a node"
+        if self.config.forward_dir:
+            return f"{kind}, {'collecting' if self.config.database else 'forwarding'}"
+        return kind
+
+    @property
+    def has_spool(self) -> bool:
+        """Whether records may pass through this host."""
+        return self.has_gpus is not False or bool(self.config.forward_dir and self.config.database)
+
+    def need_slurm(self) -> Slurm:
+        if self.slurm is None:
+            raise SkipError("Slurm's configuration cannot be read")
+        return self.slurm
+
+    def need_config(self) -> Config:
+        """Without a file the defaults hold. With one that cannot be read, nothing is known."""
+        if self.config.unreadable and not isinstance(self.config.unreadable, FileNotFoundError):
+            raise SkipError("the configuration cannot be read")
+        return self.config
+
+    def need_gpus(self) -> None:
+        if self.has_gpus is False:
+            raise SkipError(f"Slurm has no NVIDIA GPUs on {self.name}")
+
+
+def once(function: Callable[[Host], T]) -> Callable[[Host], T]:
+    """For what the checks of a group share. A failure is remembered too, so nothing slow is tried twice."""
+    outcomes: dict[Host, T | Exception] = {}
+
+    def remembered(host: Host) -> T:
+        if host not in outcomes:
+            try:
+                outcomes[host] = function(host)
+            except Exception as error:
+                outcomes[host] = error
+        outcome = outcomes[host]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    return remembered
+
+
+def describe(environment: Mapping[str, str], options: Options, until: float) -> Host:
+    path = configs.slurm_conf(environment)
+    if not environment.get("SLURM_CONF") and not os.path.exists(path) and os.path.exists(CONFIGLESS):
+        path = CONFIGLESS
+    lines = list(slurmconf.read(path))
+    general = [pair for pairs in lines if "nodename" not in pairs for pair in pairs.items()]
+    general = general or system.pairs(system.ask("scontrol", "show", "config"))
+    slurm = Slurm(path, general) if general else None
+
+    hostname = os.uname().nodename
+    short = hostname.partition(".")[0]
+    named = options.node or environment.get("SLURMD_NODENAME")
+    listed = _listed(lines, [named] if named else [short, hostname])
+    name = listed or named or short
+    is_node: bool | None = bool(listed) or 0 in system.slurmd_depths() or (False if lines else None)
+    has_gpus: bool | None = False if is_node is False else None
+    if listed:
+        gpus = slurmconf.gres_counts(slurmconf.settings(path, name).get("gres", ""), "gpu")
+        has_gpus = any(gpus.values()) and Layout.read(path, name).is_nvidia
+    elif slurm and not is_node:  # a configless login node, where scontrol answered
+        is_node = has_gpus = False
+    keys = ("slurmctldhost", "controlmachine", "accountingstoragehost")
+    servers = {re.split(r"[.(]", value)[0] for key, value in general if key in keys} - {"localhost"}
+    config = configs.load(environment)
+    return Host(name, config, path, slurm, is_node, has_gpus, short in servers, options, until)
+
+
+def _listed(lines: list[dict[str, str]], names: list[str]) -> str | None:
+    """Slurm's name for the node that has one of these as its name or its host's."""
+    for pairs in lines:
+        with contextlib.suppress(KeyError, ValueError):
+            nodes = hostlist.expand(pairs["nodename"])
+            hosts = hostlist.expand(pairs.get("nodehostname", ""))
+            for alias, node in [*zip(nodes, nodes), *zip(hosts, nodes)]:
+                if alias in names or alias.partition(".")[0] in names or alias == "localhost":
+                    return node
+    return None

@@ -1,0 +1,79 @@
+"""The checks of our systemd units."""
+
+from __future__ import annotations
+
+import shutil
+
+from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin.doctor.host import Host
+from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
+
+_TIMER = "gpu-accounting-flush.timer"
+_FLUSH = "gpu-accounting-flush.service"
+_SHUTDOWN = "gpu-accounting-shutdown.service"
+_WATCHER = "gpu-accounting-watcher.service"
+
+
+def _has_systemd() -> bool:
+    return bool(shutil.which("systemctl")) and system.ask("systemctl", "is-system-running") != "offline"
+
+
+def _show(unit: str) -> dict[str, str]:
+    asked = "--property=LoadState,ActiveState,UnitFileState,Result"
+    return dict(system.pairs(system.ask("systemctl", "show", asked, unit)))
+
+
+def _running(unit: str, otherwise: str) -> Results:
+    state = _show(unit)
+    start = f"systemctl enable --now {unit}"
+    if not state:
+        yield unknown(f"systemd does not say whether {unit} runs", f"systemctl status {unit}")
+    elif state.get("loadstate") == "not-found":
+        yield warning(f"{unit} is not installed, so {otherwise}", "gpu-accounting install")
+    elif state.get("loadstate") == "masked":
+        yield warning(f"{unit} is masked, so {otherwise}", f"systemctl unmask {unit}; {start}")
+    elif state.get("activestate") not in ("active", "activating"):  # the watcher restarts after each last job
+        yield warning(f"{unit} is {state.get('activestate')}, so {otherwise}", start)
+    elif state.get("unitfilestate") == "disabled":
+        yield warning(f"{unit} is not enabled, so after a reboot {otherwise}", start)
+    elif state.get("result", "success") != "success":
+        yield warning(f"{unit} keeps failing ({state['result']}), so {otherwise}", f"journalctl -u {unit}")
+
+
+def _runs_in_job(host: Host) -> bool:
+    return host.slurm is not None and "runinjob" in host.slurm.words("PrologFlags")
+
+
+def timer(host: Host) -> Results:
+    config = host.need_config()
+    if not host.has_spool or not (config.database or config.forward_dir):
+        raise SkipError("this host sends no records on")
+    alone = _runs_in_job(host) or host.has_gpus is False  # no Epilog starts a flush here
+    if not _has_systemd():
+        raise SkipError("systemd does not run here" + "; have cron run gpu-accounting flush" * alone)
+    yield from _running(
+        _TIMER, "nothing delivers records" if alone else "what an outage holds up waits for the next GPU job"
+    )
+    if system.is_in_memory(config.state_dir):
+        yield from _running(_SHUTDOWN, "a shutdown loses the records that wait in memory")
+    if (result := _show(_FLUSH).get("result", "success")) != "success":
+        yield warning(f"the timer's last flush failed ({result})", f"journalctl -u {_FLUSH}")
+    yield ok(f"{_TIMER} is active")
+
+
+def watcher(host: Host) -> Results:
+    host.need_gpus()
+    if not host.need_config().watch:
+        raise SkipError("watch = no")
+    host.need_slurm()
+    otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
+    if not _runs_in_job(host):
+        yield ok("a Prolog starts it when it is needed")
+    elif _has_systemd():
+        yield from _running(_WATCHER, otherwise)
+        yield ok(f"{_WATCHER} is active")
+    else:
+        yield warning(
+            f"systemd does not run here, so {otherwise}",
+            "have a supervisor keep gpu-accounting-watcher --wait running, and --skip watcher",
+        )

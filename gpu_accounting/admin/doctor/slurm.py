@@ -1,0 +1,201 @@
+"""The checks of slurm.conf."""
+
+from __future__ import annotations
+
+import os
+import re
+from shlex import quote
+
+from gpu_accounting.admin.doctor.host import Host, Slurm
+from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
+from gpu_accounting.admin.doctor.scripts import (
+    FRONT,
+    HOOKS,
+    PROGRAM,
+    Call,
+    Kind,
+    Script,
+    calls,
+    interpreter_of,
+    program_of,
+    scripts,
+)
+
+_IMPLY_ALLOC = {"alloc", "contain", "deferbatch", "forcerequeueonfail", "nohold", "runinjob", "x11"}
+_INSTALL = "gpu-accounting install"
+
+
+def slurm_conf(host: Host) -> Results:
+    if host.slurm is None:
+        yield unknown(
+            f"{host.slurm_conf} cannot be read, and scontrol show config does not answer",
+            "SLURM_CONF=/path/to/slurm.conf gpu-accounting doctor",
+        )
+    else:
+        source = host.slurm_conf if os.path.exists(host.slurm_conf) else "scontrol show config"
+        yield ok(f"cluster {host.slurm.get('ClusterName', 'without a name')}, by {source}")
+
+
+def hooks(host: Host) -> Results:
+    slurm = host.need_slurm()
+    for hook in HOOKS if host.is_node else ():
+        for script in scripts(slurm, hook):
+            yield from _runnable(host, slurm, hook, script)
+    yield from _old_script(slurm)
+    lacking = [hook for hook in HOOKS if not any(script.has(Kind.OURS) for script in scripts(slurm, hook))]
+    for hook in lacking:
+        yield from _lacking(host, slurm, hook)
+    fronts = dict.fromkeys(call.path for call in calls(slurm, *HOOKS) if call.kind is Kind.OURS)
+    for front in fronts if host.has_gpus is not False else ():
+        program = program_of(front)
+        python = program and interpreter_of(program)
+        if not program or (python and not os.path.exists(python)):
+            cause = f"{program} needs {python}, which is gone" if program else f"{front} finds no {PROGRAM}"
+            yield critical(f"{cause}, so nothing is recorded", "install the gpu-accounting package again")
+    if lacking:
+        raise SkipError("what slurm.conf names may differ on the GPU nodes, so run doctor on one")
+    yield ok(f"Prolog and Epilog run {', '.join(fronts)}")
+
+
+def _runnable(host: Host, slurm: Slurm, hook: str, script: Script) -> Results:
+    if not script.pattern.startswith("/") and slurm.is_before(23, 11):
+        yield critical(
+            f"{hook}={script.pattern} is not an absolute path, which this Slurm needs",
+            slurm.edit(f"set {hook}={script.path}"),
+        )
+    for kind, path in dict.fromkeys(script.calls):
+        if kind not in (Kind.MISSING, Kind.NOT_EXECUTABLE):
+            continue
+        if kind is Kind.NOT_EXECUTABLE:
+            remedy = f"chmod 755 {quote(path)}" if os.path.isfile(path) else f"move {quote(path)} elsewhere"
+        elif os.path.basename(path) == FRONT:
+            remedy = f"install the package here; {_INSTALL}" + " --hook-only" * (host.has_gpus is False)
+        else:
+            remedy = f"put it back, or {slurm.edit(f'remove {hook}={script.pattern}')}"
+        if path == script.path:
+            yield critical(
+                f"the {hook} {path} {kind.value}, so Slurm drains this node at its next job", remedy
+            )
+        else:  # whether that fails the site's script is up to the script
+            yield warning(f"the {hook} {script.path} calls {path}, which {kind.value}", remedy)
+
+
+def _old_script(slurm: Slurm) -> Results:
+    run = calls(slurm, "Epilog")
+    ours = next((place for place, call in enumerate(run) if call.kind is Kind.OURS), None)
+    for place, call in enumerate(run):
+        if call.kind is Kind.IU:
+            found = f"the Epilog still runs Indiana University's script, {call.path}"
+            remedy = f"take it out of the Epilog; {_INSTALL} says how"
+            if ours is not None and place < ours:
+                yield critical(f"{found}, which clears the driver's records before ours reads them", remedy)
+            else:
+                yield warning(f"{found}, which drains the node when it fails", remedy)
+
+
+def _lacking(host: Host, slurm: Slurm, hook: str) -> Results:
+    named = scripts(slurm, hook)
+    if host.has_gpus is False and not all(script.has(Kind.IU) for script in named):
+        return
+    hidden = [call.path for call in calls(slurm, hook) if call.kind is Kind.UNREADABLE]
+    if hidden:
+        yield unknown(f"cannot read the {hook} {hidden[0]}", "sudo gpu-accounting doctor")
+        return
+    if host.is_node and any(Call(Kind.MISSING, s.path) in s.calls and s.path.endswith(FRONT) for s in named):
+        return  # that has been said
+    remedy = f"{_INSTALL} prints the {hook}= line for slurm.conf"
+    cause = f"no {hook} runs our {FRONT}"
+    if len(slurm.all(hook)) > 1 and slurm.is_before(24, 5):
+        cause += f" (before 24.05, Slurm uses only the last {hook}= line)"
+    if hook == "Epilog":
+        yield critical(f"{cause}, so no job is recorded", remedy)
+    else:
+        yield warning(f"{cause}, so energy is unknown, and so is each GPU's first job after a boot", remedy)
+
+
+def hook_order(host: Host) -> Results:
+    slurm = host.need_slurm()
+    if not any(call.kind is Kind.OURS for call in calls(slurm, *HOOKS)):
+        raise SkipError("no hook of ours was found here")
+    for hook, place, rename in [("Prolog", "last", "00"), ("Epilog", "first", "zz")]:
+        # What runs between our two visits: the Prologs from the end, and the Epilogs from the start.
+        step = -1 if hook == "Prolog" else 1
+        listed = scripts(slurm, hook)[::step]
+        ours = next((script for script in listed if script.has(Kind.OURS)), None)
+        if ours is None:
+            continue
+        between = listed[: listed.index(ours)]
+        remedy = slurm.edit(f"make {hook}={ours.pattern} the {place} {hook}= line")
+        if any(script.pattern == ours.pattern for script in between):
+            renamed = os.path.join(os.path.dirname(ours.path), f"{rename}-{FRONT}")
+            remedy = f"mv {quote(ours.path)} {quote(renamed)}  # a glob runs in reverse order"
+        elif not between:
+            remedy = f"in {ours.path}, call {FRONT} {place}"
+        run = calls(slurm, hook)[::step]
+        kinds = [call.kind for call in run]
+        clearing = next((call for call in run[: kinds.index(Kind.OURS)] if call.kind is Kind.CLEARS), None)
+        side = "after" if hook == "Prolog" else "before"
+        if clearing:
+            cause = f"{clearing.path} clears the driver's records or resets the GPU {side} our {hook}"
+            # A script that serves as both hooks may do that in the other's branch.
+            if all(clearing in calls(slurm, either) for either in HOOKS):
+                yield warning(f"{cause}, unless a condition in it prevents that", remedy)
+            else:
+                yield critical(f"{cause}, so jobs' use is lost", remedy)
+        elif between:
+            others = ", ".join(script.path for script in between[::step])
+            yield warning(
+                f"{others} runs {side} our {hook}, so what it does to a GPU counts as the job's", remedy
+            )
+    yield ok("ours is the last Prolog and the first Epilog")
+
+
+def hook_timeout(host: Host) -> Results:
+    slurm = host.need_slurm()
+    host.need_gpus()
+    deadline = host.need_config().deadline
+    keys = [f"{hook}Timeout" if slurm.get(f"{hook}Timeout") else "PrologEpilogTimeout" for hook in HOOKS]
+    for key in dict.fromkeys(keys):
+        seconds = re.match(r"\d+", slurm.get(key))
+        if seconds and 0 < int(seconds[0]) <= deadline:
+            yield critical(
+                f"{key}={seconds[0]} is within the hooks' deadline of {deadline:g} s,"
+                " so a slow driver would drain the node",
+                f"lower deadline in {host.config.path}, or {slurm.edit(f'set {key}={int(deadline) + 25}')}",
+            )
+    yield ok(f"Slurm waits for longer than the hooks' deadline of {deadline:g} s")
+
+
+def prolog_flags(host: Host) -> Results:
+    slurm = host.need_slurm()
+    flags = slurm.get("PrologFlags")
+    if not _IMPLY_ALLOC.intersection(slurm.words("PrologFlags")):
+        yield warning(
+            "without PrologFlags=Alloc a Prolog waits for the node's first step, so energy starts late",
+            slurm.edit(f"set PrologFlags={flags + ',' if flags else ''}Alloc"),
+        )
+    yield ok(f"PrologFlags={flags} runs the Prolog at allocation")
+
+
+def storage(host: Host) -> Results:
+    slurm = host.need_slurm()
+    if "slurmdbd" not in slurm.get("AccountingStorageType").lower():
+        yield critical(
+            "Slurm does not store jobs with slurmdbd, so records have no row to go to",
+            slurm.edit("set AccountingStorageType=accounting_storage/slurmdbd"),
+        )
+    if "nojobs" in slurm.words("AccountingStorageEnforce"):
+        yield critical(
+            "AccountingStorageEnforce=nojobs keeps jobs out of the database, so records have no row to go to",
+            slurm.edit("take nojobs out of AccountingStorageEnforce"),
+        )
+    tracked = slurm.words("AccountingStorageTRES")
+    kinds = ["gpu", *(kind for kind in ("shard", "mps") if kind in slurm.words("GresTypes"))]
+    lacking = [f"gres/{kind}" for kind in kinds if f"gres/{kind}" not in tracked]
+    if lacking:
+        yield warning(
+            f"AccountingStorageTRES lacks {', '.join(lacking)}, so Slurm does not store all that a job"
+            " was given, and one without a record can go unnoticed",
+            slurm.edit(f"set AccountingStorageTRES={','.join([*tracked, *lacking])}"),
+        )
+    yield ok(f"slurmdbd stores jobs, with {', '.join(f'gres/{kind}' for kind in kinds)}")

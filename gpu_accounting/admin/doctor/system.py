@@ -1,0 +1,85 @@
+"""What this host's programs, processes and mounts say."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+PROC = Path("/proc")
+ANSWER_SECONDS = 5
+_IN_MEMORY = ("tmpfs", "ramfs", "rootfs")
+
+
+def ask(*command: str) -> str | None:
+    """What a program prints. None if it is absent, says nothing, or takes too long."""
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=ANSWER_SECONDS,
+            env={**os.environ, "LC_ALL": "C"},
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.strip() or None
+
+
+def pairs(text: str | None) -> list[tuple[str, str]]:
+    """The `Key = value` lines of scontrol, sacctmgr or systemctl, with keys in lower case and no [0]."""
+    lines = re.findall(r"(?m)^(\w+)(?:\[\d+\])? *= *(.*)$", text or "")
+    return [(key.lower(), value.strip()) for key, value in lines if value.strip() != "(null)"]
+
+
+def _processes(prefix: str) -> Iterator[dict[str, str]]:
+    for path in PROC.glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            text = (path / "status").read_text(errors="replace")
+            if text.startswith(f"Name:\t{prefix}"):
+                yield dict(re.findall(r"(\w+):\t(.*)", text))
+
+
+def slurmd_depths() -> set[int]:
+    """For each slurmd in sight, how many PID namespaces it is below ours."""
+    return {
+        len(status.get("NSpid", "0").split()) - 1
+        for status in _processes("slurmd\n")
+        if status["Uid"].startswith("0\t")  # any user can give a process that name
+    }
+
+
+def stuck_processes() -> int:
+    """How many of ours were killed, and are still held by the kernel."""
+    return sum(
+        bool(int(status["ShdPnd"], 16) >> (signal.SIGKILL - 1) & 1)
+        for status in _processes("gpu-accounting")
+        if (status["State"][0], status["Threads"]) != ("Z", "1")
+    )
+
+
+def file_system(path: str) -> str:
+    """The type of the one that holds a path, or would. For an overlay, that of its upper layer if known."""
+    kind, options = _mount(os.path.realpath(path))
+    upper = re.search(r"upperdir=([^,]+)", options)
+    return _mount(upper[1])[0] if kind == "overlay" and upper else kind
+
+
+def is_in_memory(path: str) -> bool:
+    return file_system(path) in _IN_MEMORY
+
+
+def _mount(path: str) -> tuple[str, str]:
+    found = "", ""
+    longest = 0
+    for line in (PROC / "self/mounts").read_text(errors="surrogateescape").splitlines():
+        _, point, kind, options, *_ = line.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
+        if Path(path).is_relative_to(point) and len(point) >= longest:  # a later mount covers an earlier
+            found, longest = (kind, options), len(point)
+    return found
