@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from gpu_accounting.admin.doctor import checks, host, system
 
 from .support import samples
 from .support.doctor import expect
+from .support.host import BIN
 from .support.server import PROJECT
 from .support.slurmdb import PASSWORD
 
@@ -37,7 +39,7 @@ def test_a_fresh_gpu_node_is_ok_and_nothing_on_it_is_changed(doctor, node, db):
     before = tree(node.directory)
     found = doctor.checks()
     assert ran(found) == {"config", "permissions", "hook_timeout", *SLURM, *GPUS, *SPOOL, *DATABASE}
-    assert doctor.status == 0
+    assert (doctor.status, PASSWORD in str(found)) == (0, False)
     expect(found["accounting"], "ok", "off on GPUs 0, 1 until a hook switches it on")
     assert tree(node.directory) == before
     assert {call for call in driver.calls() if "Get" not in call} == {"nvmlInit"}
@@ -76,11 +78,29 @@ def test_the_collecting_host_checks_the_database_and_its_spool(doctor, db):
     assert ran(doctor.checks()) == {"config", "permissions", "forward_dir", *SLURM, *SPOOL, *DATABASE}
 
 
+def test_a_user_who_cannot_read_the_configuration_gets_the_rest_and_no_ok(doctor, node):
+    node.fit(Gpu(), Gpu())
+    node.config.chmod(0)
+    powerless = [] if os.geteuid() else ["/usr/bin/setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    command = [*powerless, BIN / "gpu-accounting", "doctor", "--format=json"]
+    done = subprocess.run(command, env=node.environment, capture_output=True)
+    found = {check["check"]: check for check in json.loads(done.stdout)["checks"]}
+    expect(found.pop("config"), "unknown", "permission denied", "sudo gpu-accounting doctor")
+    expect(found["login"], "skipped", "the configuration cannot be read")
+    assert (ran(found), done.returncode) == ({"permissions", *SLURM, *GPUS} - {"accounting"}, 3)
+
+
+def test_a_named_configuration_that_is_absent_is_unknown(doctor):
+    doctor.on("login1")
+    doctor.finds("config", "unknown", "cannot read /no/such.conf", "--config", "--config", "/no/such.conf")
+
+
 def test_a_node_is_known_by_its_host_name_or_by_the_option(doctor):
     del doctor.host.environment["SLURMD_NODENAME"]
     doctor.slurm(f"NodeName=g[6-7] NodeHostname=other,{os.uname().nodename} Gres=gpu:1")
     assert doctor.run("--only", "hooks").startswith("OK: g7 (GPU node")
     assert doctor.run("--only", "hooks", "--node", "cpu1").startswith("OK: cpu1 (node without")
+    assert doctor.run("--only", "hooks", "--node", "cloud7").startswith("OK: cloud7 (node,")
 
 
 def test_a_dynamic_node_is_known_by_its_slurmd(doctor, monkeypatch):
@@ -155,7 +175,6 @@ def test_prometheus_gets_a_gauge_for_each_check_that_ran_and_each_figure(doctor)
         ("--timeout 0", "--timeout"),
         ("--only hook", "there is no check 'hook'; the checks are config,"),
         ("--only gres --skip gres", "no check to run"),
-        ("--config /no/such.conf", "there is no /no/such.conf"),
     ],
 )
 def test_wrong_usage_is_unknown_and_not_critical(doctor, arguments, words):

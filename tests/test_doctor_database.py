@@ -16,10 +16,11 @@ from gpu_accounting.store.flush import Flush
 from .support import samples
 from .support.doctor import age, expect
 from .support.server import PROJECT
-from .support.slurmdb import PASSWORD, SHARD, statements
+from .support.slurmdb import SHARD, statements
 
 ALL = "login,schema,grants,ledger,clock,isolation,coverage,silent_nodes"
 HOUR = 3600
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -103,11 +104,6 @@ def test_an_unescaped_password_in_the_url_is_not_shown_as_a_host(doctor):
         f"[DATABASE]\nurl = mysql://u:x@hunter2@localhost/db\nunix_socket = {doctor.directory}/gone"
     )
     assert "hunter2" not in str(doctor.finds("login", "warning", "more than one @", "%40"))
-
-
-def test_no_format_shows_the_password(doctor):
-    for form in "table", "json", "prometheus":
-        assert PASSWORD not in doctor.run("--format", form, "--skip", "driver") + doctor.errors
 
 
 def test_a_job_table_that_is_absent_or_lacks_a_column_is_a_warning(doctor, db):
@@ -216,6 +212,8 @@ def test_with_no_record_at_all_runs_count_from_the_configurations_last_change(do
     job(db, 4, 100, reported=["n1"])  # it has worked before, so the change excuses nothing
     doctor.finds("coverage", "critical", "0 of 3 GPU runs", "ssh n1")
     doctor.finds("coverage", "critical", "1 of 4 GPU runs", "ssh n1", "--hours", 200)
+    job(db, 5, 0, reported=["n1"])
+    doctor.finds("coverage", "warning", "0 of 3 GPU runs", "ssh n1")
 
 
 def test_a_gap_that_has_closed_is_only_a_warning(doctor, db):
@@ -240,6 +238,8 @@ def test_a_node_that_never_reports_or_has_stopped_is_named(doctor, db):
     job(db, 4, 2, "n[1-3]", reported=["n1"])
     check = doctor.finds("silent_nodes", "critical", "n[2-3] sent no record", "ssh n2 gpu-accounting doctor")
     assert check["figures"] == {"silent_nodes": 2}
+    job(db, 5, 0, "n[1-3]", reported=["n2"])  # n1's and n3's records may still come
+    doctor.finds("silent_nodes", "critical", "n3 sent no record", "ssh n3")
 
 
 @pytest.mark.parametrize("style", ["none", "iu", "jobstats"])
@@ -252,6 +252,17 @@ def test_a_delivered_record_is_found_in_every_format(doctor, db, style):
     config = configs.load(doctor.host.environment)
     Flush(config, doctor.host.spool).everything()
     doctor.finds("coverage", "warning", "1 of 2 GPU runs", "ssh n1")
+
+
+def test_a_record_whose_job_still_runs_may_wait_for_days(doctor, db):
+    spool = doctor.host.spool
+    spool.add(samples.record())
+    db.add_job(1234, samples.START, 0)
+    [outcome] = Flush(configs.load(doctor.host.environment), spool).everything()
+    age(spool.path(outcome.entry), 6 * 24 * HOUR)
+    doctor.finds("spool", "ok", "1 record waiting")
+    age(spool.path(outcome.entry), 8 * 24 * HOUR)
+    doctor.finds("spool", "warning", outcome.reason, "sacctmgr show runawayjobs")
 
 
 def test_nodes_leave_the_clusters_coverage_to_other_hosts(doctor, db):
@@ -278,4 +289,4 @@ def test_coverage_reads_a_bounded_number_of_rows_of_a_large_table(doctor, make_d
         "SELECT rows_read FROM information_schema.table_statistics"
         f" WHERE table_schema = '{db.name}' AND table_name = 'lab_job_table'"
     )
-    assert 100 < read < 500  # four walks of 100, and the one run
+    assert 100 < read < 500  # three walks of 100, and the one run

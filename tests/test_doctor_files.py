@@ -107,11 +107,6 @@ def test_a_record_that_waits_too_long_is_a_warning_with_its_reason(doctor):
     assert check["figures"]["waiting_records"] == 3
 
 
-def test_a_job_that_never_ends_is_a_warning(doctor):
-    wait(doctor.host.spool, 8 * 86400, "the job's row has no end time yet")
-    doctor.finds("spool", "warning", "no end time yet", "sacctmgr show runawayjobs")
-
-
 def test_a_full_shelf_is_critical(doctor, monkeypatch):
     spool = doctor.host.spool
     spool.set_aside(wait(spool), "it fits 2 runs")

@@ -1,18 +1,19 @@
 """The doctor's checks of the driver, each with its fault planted in the stand-in NVML."""
 
 import json
+import os
 import subprocess
 
 import pytest
 from harness.standin import Gpu, MigSlice
 
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin.doctor import gpus, system
 
 from .support.doctor import expect
 from .support.host import BIN
 
 ALL = "driver,accounting,persistence,mig,pid_namespace,gres"
-pytestmark = pytest.mark.usefixtures("node")
+pytestmark = [pytest.mark.usefixtures("node"), pytest.mark.slow]
 
 
 def test_a_driver_that_does_not_start_is_critical_and_the_rest_is_not_called_ok(doctor):
@@ -22,13 +23,11 @@ def test_a_driver_that_does_not_start_is_critical_and_the_rest_is_not_called_ok(
     assert {check["status"] for check in found.values()} == {"skipped"}
 
 
-@pytest.mark.slow
 def test_a_driver_that_hangs_is_critical(doctor):
     doctor.host.fit(Gpu(), Gpu()).hang("nvmlInit")
     doctor.finds("driver", "critical", "NVML does not answer", "reboot", "--timeout", 3)
 
 
-@pytest.mark.slow
 def test_a_lost_or_hanging_gpu_costs_only_itself(doctor):
     driver = doctor.host.fit(Gpu(), Gpu(), Gpu(accounting=True))
     doctor.slurm(gres="gpu:3", gres_conf="Name=gpu File=/dev/nvidia[0-2]")
@@ -103,7 +102,21 @@ def test_a_gres_index_without_a_gpu_is_critical(doctor):
 @pytest.mark.parametrize("gres_conf", ["AutoDetect=rsmi", "Name=gpu File=/dev/dri/renderD[128-129]"])
 def test_another_makers_gpus_are_not_ours_to_check(doctor, gres_conf):
     doctor.slurm(gres_conf=gres_conf)
-    doctor.finds("driver", "skipped", "no NVIDIA GPUs")
+    doctor.finds("driver", "skipped", "n1 has no NVIDIA GPUs")
+
+
+@pytest.mark.parametrize(
+    ("pids", "found"),
+    [("9", ("ok", "in the host's")), ("9\t1", ("critical", "slurmd is in a", "--pid=host"))],
+)
+def test_from_the_host_it_is_slurmds_namespace_that_counts(doctor, monkeypatch, pids, found):
+    monkeypatch.setattr(gpus, "_HOST_PID_NAMESPACE", os.readlink("/proc/self/ns/pid"))
+    monkeypatch.setattr(gpus, "_answered", lambda _: {})
+    monkeypatch.setattr(gpus, "_driver", lambda _: gpus._Driver(None, "580.65.06"))
+    monkeypatch.setattr(system, "PROC", doctor.directory / "proc")
+    (system.PROC / "9").mkdir(parents=True)
+    (system.PROC / "9/status").write_text(f"Name:\tslurmd\nUid:\t0\t0\nNSpid:\t{pids}\n")
+    doctor.finds("pid_namespace", *found)
 
 
 @pytest.mark.parametrize(

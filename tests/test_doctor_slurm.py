@@ -47,6 +47,13 @@ def test_a_hook_that_cannot_run_is_critical(doctor):
     doctor.finds("hooks", "critical", "empty.d/* does not exist", "remove Prolog=")
 
 
+def test_a_hook_with_crlf_is_critical_until_the_remedy_is_run(doctor):
+    doctor.host.front.write_bytes(doctor.host.front.read_bytes().replace(b"\n", b"\r\n"))
+    [result] = doctor.finds("hooks", "critical", "#! line that names no program", "sed -i")["results"][:1]
+    assert os.system(result["remedy"].partition(": ")[2]) == 0
+    doctor.finds("hooks", "ok")
+
+
 def test_a_hook_whose_python_is_gone_is_critical(doctor):
     doctor.script("bin/gpu-accounting-hook", "#!/gone/python3.9\n")
     doctor.finds(

@@ -79,10 +79,7 @@ def command(
     names = set(only or checks.NAMES) - set(skip)
     if not names:
         raise GpuAccountingError("--skip leaves no check to run")
-    if config_path and not os.path.lexists(config_path):
-        raise GpuAccountingError(f"there is no {config_path}; name the configuration with --config")
-    environment = {**os.environ, "GPU_ACCOUNTING_CONFIG": config_path} if config_path else os.environ
-    found = checks.examine(environment, names, Options(node, hours, by_name=bool(only)), timeout)
+    found = checks.examine(os.environ, names, Options(config_path, node, hours, by_name=bool(only)), timeout)
     if form == "table":
         print(output.table(found, shell.style().colour))
     else:

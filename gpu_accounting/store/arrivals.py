@@ -19,7 +19,7 @@ from gpu_accounting.store.ledger import Ledger
 
 ROW_LIMIT = 50_000  # of any kind, that one query may look at
 RUN_LIMIT = 5_000
-_EARLIER_RUNS = 500
+_SAMPLE_RUNS = 500
 _NO_EPILOG = ("NODE_FAIL", "BOOT_FAIL", "REVOKED")
 
 
@@ -54,9 +54,9 @@ class Arrivals:
             since = min(end for _, end in ends)
         return sorted(self._arrivals(ends), key=lambda arrival: arrival.end), since
 
-    def any_before(self, moment: float, after: float = 0) -> bool:
-        """Whether a record is among the last runs that ended before this moment."""
-        return any(arrival.recorded for arrival in self._arrivals(self._ends(after, moment, _EARLIER_RUNS)))
+    def latest(self, since: float, until: float) -> Iterator[Arrival]:
+        """A sample of the last that ended between two times, in no order."""
+        return self._arrivals(self._ends(since, until, _SAMPLE_RUNS))
 
     def _stretch(self, since: float, until: float, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
         ended = self._jobs.c.time_end

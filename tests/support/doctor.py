@@ -31,7 +31,6 @@ class Doctor:
         self.status, self.errors = None, ""
         # Slurm's commands and systemctl are the test's own, or absent.
         host.environment.update(PATH=str(self.directory / "path"), SLURMD_NODENAME="n1")
-        self.script("path/placeholder", "")
         host.front.with_name("gpu-accounting-hook").unlink()  # a link to files whose modes are not ours
         self.script("bin/gpu-accounting-hook", "")
         self.forward = self.directory / "forward"

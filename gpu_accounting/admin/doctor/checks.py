@@ -9,7 +9,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gpu_accounting.admin.doctor import coverage, database, files, gpus, queues, services, slurm
+from gpu_accounting.admin.doctor import (
+    configuration,
+    coverage,
+    database,
+    gpus,
+    permissions,
+    queues,
+    services,
+    slurm,
+)
 from gpu_accounting.admin.doctor import host as hosts
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.isolation import Child, each_as_it_ends
@@ -20,8 +29,8 @@ Function = Callable[[Host], Results]
 
 # A check has its function's name. Those of a group share a process, and so what they cache and wait for.
 GROUPS: list[list[Function]] = [
-    [files.config],
-    [files.permissions],
+    [configuration.config],
+    [permissions.permissions],
     [slurm.slurm_conf, slurm.prolog_flags, slurm.storage, slurm.hook_timeout, slurm.hooks, slurm.hook_order],
     [gpus.driver, gpus.accounting, gpus.persistence, gpus.mig, gpus.pid_namespace, gpus.gres],
     [queues.state_dir, queues.spool, queues.reboot, queues.hook_log],

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from shlex import quote
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_accounting.admin.doctor.database import connected
 from gpu_accounting.admin.doctor.host import Host, once
@@ -28,9 +28,15 @@ _LATEST = 20
 _BLIND = {notes.ACCOUNTING_OFF, notes.CLEARED, notes.NVML_ERROR, notes.PID_NAMESPACE, notes.TIMEOUT}
 
 
+class _Owed(NamedTuple):
+    runs: Sequence[Arrival]  # whose records should be in by now, oldest first
+    since: float
+    heard: set[str]  # the nodes that sent any
+    missed: Counter[str]  # how many of its runs since its last record each node has left without one
+
+
 @once
-def _owed(host: Host) -> tuple[Sequence[Arrival], float]:
-    """The runs whose records should be in by now, oldest first; and since when they count."""
+def _owed(host: Host) -> _Owed:
     health = connected(host)
     if host.is_node and not host.is_server and not host.config.forward_dir and not host.options.by_name:
         raise SkipError("it is the same on every node, so run doctor on another host, or ask with --only")
@@ -41,11 +47,10 @@ def _owed(host: Host) -> tuple[Sequence[Arrival], float]:
         raise SkipError("GPU jobs cannot be told without gres/gpu in a tres_table that this login can read")
     now = time.time() - health.clock_offset()
     runs, since = arrivals.between(now - SETTLE_SECONDS - host.options.hours * 3600, now - SETTLE_SECONDS)
-    if not arrivals.any_before(since):
+    fresh = [run for run in arrivals.latest(now - SETTLE_SECONDS, now) if run.recorded]
+    if not any(run.recorded for run in arrivals.latest(0, since)):
         # The installation is recent. It works from its first record, or should from its last change.
-        first = next((run.end for run in runs if run.recorded), None)
-        if first is None and arrivals.any_before(now, after=now - SETTLE_SECONDS):
-            first = now
+        first = next((run.end for run in [*runs, *fresh] if run.recorded), None)
         changed = _last_change(host)
         since = max(since, changed if first is None else first)
         runs = [run for run in runs if (run.start >= changed if first is None else run.end >= first)]
@@ -54,7 +59,15 @@ def _owed(host: Host) -> tuple[Sequence[Arrival], float]:
             f"no GPU job since the installation ended in the {host.options.hours:g} hours"
             f" up to {SETTLE_SECONDS // 60} minutes ago"
         )
-    return runs, since
+    missed: Counter[str] = Counter()
+    for run in [
+        *runs,
+        *(run._replace(silent=[]) for run in fresh),
+    ]:  # a mended node shows with its first record
+        for node in run.reported:
+            del missed[node]
+        missed.update(run.silent)
+    return _Owed(runs, since, {node for run in [*runs, *fresh] for node in run.reported}, missed)
 
 
 def _last_change(host: Host) -> float:
@@ -73,7 +86,7 @@ def _look_at(nodes: Sequence[str]) -> str:
 
 
 def coverage(host: Host) -> Results:
-    runs, since = _owed(host)
+    runs, since, _, missed = _owed(host)
     lacking = [run for run in runs if not run.recorded]
     yield Figure("recent_gpu_runs", "Recent GPU runs whose records are due.", len(runs))
     yield Figure("recent_recorded_runs", "Those of them that have a record.", len(runs) - len(lacking))
@@ -85,7 +98,7 @@ def coverage(host: Host) -> Results:
     if lacking:
         found += f"; the latest without is job {lacking[-1].job}"
         lately = [not run.recorded for run in runs[-_LATEST:]]
-        if sum(lately) >= max(_IN_A_ROW, len(lately) / 2):
+        if sum(lately) >= max(_IN_A_ROW, len(lately) / 2) and missed:
             yield critical(found, _look_at(lacking[-1].silent))
         elif share < _ENOUGH:
             yield warning(found, _look_at(lacking[-1].silent))
@@ -101,14 +114,7 @@ def coverage(host: Host) -> Results:
 
 
 def silent_nodes(host: Host) -> Results:
-    runs, since = _owed(host)
-    heard: set[str] = set()
-    missed: Counter[str] = Counter()  # since the node's last record
-    for run in runs:
-        heard.update(run.reported)
-        for node in run.reported:
-            del missed[node]
-        missed.update(run.silent)
+    _, since, heard, missed = _owed(host)
     silent = sorted(node for node, count in missed.items() if count >= _IN_A_ROW)
     unheard = sorted(missed.keys() - heard - set(silent))
     yield Figure("silent_nodes", "Nodes whose GPU runs get no record.", len(silent) + len(unheard))

@@ -127,9 +127,12 @@ def ledger(host: Host) -> Results:
                 f"this login lacks {privileges} on {table}, so the ledger is not kept up in full",
                 health.grant(privileges, table),
             )
-    if not version and health.can_read(health.VERSION_TABLE):
+    if version:
+        yield ok(f"version {version}")
+    elif health.can_read(health.VERSION_TABLE):
         yield warning("the ledger was not made to the end, and is not used", "gpu-accounting init-db")
-    yield ok(f"version {version}")
+    else:
+        raise SkipError(f"this login cannot read {health.VERSION_TABLE}")
 
 
 def clock(host: Host) -> Results:

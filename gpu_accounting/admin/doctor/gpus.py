@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from gpu_accounting.node.snapshot import Snapshot
 _PATIENCE = 0.6  # the share of the time left that the driver gets
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
+_NO_GPUS = re.compile(r"lists no GPU|\(code (9|12)\)")  # or no driver, or no library
 _RESET = "nvidia-smi; then drain the node, and reset the GPU or reboot"
 
 
@@ -69,8 +71,7 @@ def _driver(host: Host) -> _Driver:
         in_turn((partial(read, index, inventory.at(index)) for index in range(inventory.count)), until)
 
     in_turn([start], until)
-    absent = not found.cards and not any(word in (found.failure or "") for word in ("answer", "ismatch"))
-    if absent and (host.has_gpus is None or "SLURM_JOB_ID" in os.environ):
+    if _NO_GPUS.search(found.failure or "") and (host.has_gpus is None or "SLURM_JOB_ID" in os.environ):
         raise SkipError(f"no GPU is in sight: {found.failure}")
     return found
 
@@ -213,10 +214,11 @@ def gres(host: Host) -> Results:
         )
     if not placements:
         raise SkipError("Slurm's files list no whole GPU for this node")
-    yield ok(
-        "; ".join(
-            f"index {number} is GPU {one.index} (/dev/nvidia{cards[one.index].minor})"
-            for number, one in placements.items()
-            if one.index is not None
-        )
-    )
+    matches = [
+        f"index {number} is GPU {one.index} (/dev/nvidia{cards[one.index].minor})"
+        for number, one in placements.items()
+        if one.index is not None
+    ]
+    reasons = {one.reason for one in placements.values()}
+    # A reason that all share is a rule that sets gres.conf's files aside.
+    yield ok("; ".join(matches) + (f": {reasons.pop()}" if len(reasons) == 1 < len(matches) else ""))

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 
 class Options(NamedTuple):
+    config_path: str | None = None
     node: str | None = None
     hours: float = 24
     by_name: bool = False  # the checks were asked for one by one
@@ -95,13 +96,16 @@ class Host:
 
     def need_config(self) -> Config:
         """Without a file the defaults hold. With one that cannot be read, nothing is known."""
-        if self.config.unreadable and not isinstance(self.config.unreadable, FileNotFoundError):
+        absent = isinstance(self.config.unreadable, FileNotFoundError) and not self.options.config_path
+        if self.config.unreadable and not absent:
             raise SkipError("the configuration cannot be read")
         return self.config
 
     def need_gpus(self) -> None:
         if self.has_gpus is False:
-            raise SkipError(f"Slurm has no NVIDIA GPUs on {self.name}")
+            raise SkipError(
+                f"{self.name} {'has no NVIDIA GPUs in' if self.is_node else 'is not a node of'} Slurm"
+            )
 
 
 def once(function: Callable[[Host], T]) -> Callable[[Host], T]:
@@ -136,7 +140,9 @@ def describe(environment: Mapping[str, str], options: Options, until: float) -> 
     named = options.node or environment.get("SLURMD_NODENAME")
     listed = _listed(lines, [named] if named else [short, hostname])
     name = listed or named or short
-    is_node: bool | None = bool(listed) or 0 in system.slurmd_depths() or (False if lines else None)
+    is_node: bool | None = (
+        bool(listed or options.node) or 0 in system.slurmd_depths() or (False if lines else None)
+    )
     has_gpus: bool | None = False if is_node is False else None
     if listed:
         gpus = slurmconf.gres_counts(slurmconf.settings(path, name).get("gres", ""), "gpu")
@@ -145,7 +151,8 @@ def describe(environment: Mapping[str, str], options: Options, until: float) -> 
         is_node = has_gpus = False
     keys = ("slurmctldhost", "controlmachine", "accountingstoragehost")
     servers = {re.split(r"[.(]", value)[0] for key, value in general if key in keys} - {"localhost"}
-    config = configs.load(environment)
+    named_file = {"GPU_ACCOUNTING_CONFIG": options.config_path} if options.config_path else {}
+    config = configs.load({**environment, **named_file})
     return Host(name, config, path, slurm, is_node, has_gpus, short in servers, options, until)
 
 

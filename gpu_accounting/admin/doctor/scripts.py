@@ -33,6 +33,7 @@ class Kind(Enum):
     CLEARS = "clears the driver's records"
     MISSING = "does not exist"
     NOT_EXECUTABLE = "is not executable"
+    NO_INTERPRETER = "starts with a #! line that names no program"
     UNREADABLE = "cannot be read"
 
 
@@ -76,8 +77,13 @@ def program_of(front: str) -> str | None:
 
 
 def interpreter_of(program: str) -> str | None:
-    match = re.match(r"#!\s*(/\S+)", _head(program))
-    return match[1] if match else None
+    return _interpreter(_head(program)) or None
+
+
+def _interpreter(text: str) -> str:
+    """To the kernel, the CR of a CRLF is part of the name."""
+    match = re.match(r"#![ \t]*([^ \t\n\0]+)", text)
+    return match[1] if match else ""
 
 
 def _head(path: str) -> str:
@@ -96,9 +102,11 @@ def _calls(path: str, depth: int) -> Iterator[Call]:
     except OSError:
         yield Call(Kind.MISSING, path)
         return
-    # The IU script has our name, so they are told apart by what they hold.
     if not text.startswith("#!"):
         return
+    if not os.path.exists(_interpreter(text)):
+        yield Call(Kind.NO_INTERPRETER, path)
+    # The IU script has our name, so they are told apart by what they hold.
     if "GPU_ACCOUNTING_STARTED" in text:
         yield Call(Kind.OURS, path)
     elif "nvmlDeviceGetAccountingPids" in text and "admin_comment" in text:

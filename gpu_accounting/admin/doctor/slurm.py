@@ -64,10 +64,12 @@ def _runnable(host: Host, slurm: Slurm, hook: str, script: Script) -> Results:
             slurm.edit(f"set {hook}={script.path}"),
         )
     for kind, path in dict.fromkeys(script.calls):
-        if kind not in (Kind.MISSING, Kind.NOT_EXECUTABLE):
+        if kind not in (Kind.MISSING, Kind.NOT_EXECUTABLE, Kind.NO_INTERPRETER):
             continue
         if kind is Kind.NOT_EXECUTABLE:
             remedy = f"chmod 755 {quote(path)}" if os.path.isfile(path) else f"move {quote(path)} elsewhere"
+        elif kind is Kind.NO_INTERPRETER:
+            remedy = f"mend its first line, or if it has CRLF line ends: sed -i 's/\\r$//' {quote(path)}"
         elif os.path.basename(path) == FRONT:
             remedy = f"install the package here; {_INSTALL}" + " --hook-only" * (host.has_gpus is False)
         else:

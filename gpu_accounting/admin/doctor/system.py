@@ -57,7 +57,7 @@ def slurmd_depths() -> set[int]:
 def stuck_processes() -> int:
     """How many of ours were killed, and are still held by the kernel."""
     return sum(
-        bool(int(status["ShdPnd"], 16) >> (signal.SIGKILL - 1) & 1)
+        bool(int(status.get("ShdPnd", "0"), 16) >> (signal.SIGKILL - 1) & 1)
         for status in _processes("gpu-accounting")
         if (status["State"][0], status["Threads"]) != ("Z", "1")
     )
