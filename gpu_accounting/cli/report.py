@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pwd
 import sys
@@ -11,17 +12,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gpu_accounting.cli import shell
 from gpu_accounting.core import config as configs
 from gpu_accounting.core import hostlist, jobids, selection, times
 from gpu_accounting.core import site as sites
 from gpu_accounting.core.errors import UsageError
+from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.report import request, rollup, sources, text
 
 _DEFAULT_DAYS = 7
 _Command = Callable[..., int]
+# The views of the present, with the options that each takes besides --format and --config.
+_NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
+_LIVE = ("live", "once", "interval", "jobs")
 
 
 def _split(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> list[str]:
@@ -92,6 +98,18 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
 @click.option(
     "--digest", metavar="DIR", help="Write a mail here for each user with many idle GPU-hours. Sends nothing."
 )
+@click.option(
+    "--live",
+    is_flag=True,
+    help="Show GPUs as top would: those of --job, of the job you are in, or of this node.",
+)
+@click.option("--once", is_flag=True, help="With --live, print one frame.")
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 86400), metavar="SECONDS", help="Between frames. [default: 2]"
+)
+@click.option("--nodes", "list_nodes", is_flag=True, help="Count each node's allocated and free GPUs.")
+@click.option("--free", is_flag=True, help="As --nodes, but only those that could take a GPU job now.")
+@click.option("--serve-readings", is_flag=True, hidden=True)  # what --live runs on a job's nodes
 @click.option("--format", "form", type=click.Choice(request.FORMATS), default="table", show_default=True)
 @click.option(
     "--source",
@@ -104,7 +122,16 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
 @shell.version_option
 def command(**given: Any) -> int:
     """Show what Slurm jobs' GPUs did. With no option, list your GPU jobs of the last seven days."""
+    if given["serve_readings"]:
+        from gpu_accounting.node import reader
+
+        reader.serve(os.environ.get("SLURMD_NODENAME", ""))
     ids = jobids.parse(given["jobs"]) if given["jobs"] else []
+    _check_the_view(given)
+    if given["list_nodes"] or given["free"]:
+        from gpu_accounting.cli import live
+
+        return live.nodes(given, _selection(given, bounded=False))
     if given["processes"] and (not ids or given["group_by"]):
         raise click.UsageError("--processes goes with --job, and not with --group-by")
     if given["digest"] and (ids or given["group_by"]):
@@ -113,6 +140,10 @@ def command(**given: Any) -> int:
     site = sites.load(config.path, configs.slurm_conf(os.environ))
     for problem in site.problems:
         shell.warn(problem)
+    if given["live"]:
+        from gpu_accounting.cli import live
+
+        return live.live(given, ids, site)
     # A file that was asked for by name must not be passed over in silence.
     name = (
         "db" if given["config_path"] and config.unreadable and given["source"] == "auto" else given["source"]
@@ -129,6 +160,11 @@ def command(**given: Any) -> int:
             "\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours."
         )
         return 0 if paths else 1
+    so_far = None
+    if (own := _own(ids)) and chosen == Selection() and name != "-" and not given["group_by"]:
+        from gpu_accounting.report.live import job_view
+
+        so_far = job_view.so_far(own, shell.warn)
     answer = request.Request(
         chosen,
         site,
@@ -136,12 +172,43 @@ def command(**given: Any) -> int:
         group_by=[key.lower() for key in given["group_by"]],
         format=given["form"],
         style=shell.style(),
+        so_far=so_far,
+        requeued="SLURM_RESTART_COUNT" in os.environ,
         **{key: given[key] for key in ("columns", "sort", "top", "processes", "unfold")},
     ).answer(source)
     print(answer.output)
     for remark in answer.remarks:
         print(text.paragraph(remark), file=sys.stderr)
     return 0 if answer.has_figures else 1
+
+
+def _check_the_view(given: dict[str, Any]) -> None:
+    context = click.get_current_context()
+    typed = {
+        option.name: next(name for name in option.opts if name.startswith("--"))
+        for option in context.command.params
+        if option.name and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
+    }
+    for view, allowed in (("live", _LIVE), ("list_nodes", _NODES), ("free", _NODES)):
+        others = [flag for name, flag in typed.items() if name not in (*allowed, "form", "config_path")]
+        if view in typed and others:
+            raise click.UsageError(f"{others[0]} does not go with {typed[view]}")
+    if not given["live"] and (given["once"] or given["interval"]):
+        raise click.UsageError(f"{typed.get('once') or typed['interval']} goes with --live")
+    if given["live"] and given["form"] == "html" and not given["once"]:
+        raise click.UsageError("--format html holds one frame, so add --once")
+    if given["interval"] and math.isnan(given["interval"]):
+        raise click.UsageError("--interval takes a number of seconds")
+
+
+def _own(ids: list[JobId]) -> list[JobId]:
+    """Those that name the job in which this command runs."""
+    job, array, task = (os.environ.get(f"SLURM_{key}_ID") for key in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
+    return [
+        one
+        for one in (ids if job else ())
+        if (str(one.number) == job if one.task is None else str(one) == f"{array}_{task}")
+    ]
 
 
 def _selection(given: dict[str, Any], *, bounded: bool) -> Selection:

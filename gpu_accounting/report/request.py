@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.jobids import JobId
+from gpu_accounting.core.runs import Run
 from gpu_accounting.core.selection import FOREVER, Selection
 from gpu_accounting.core.site import Site
 from gpu_accounting.report import columns, document, period, text, views, words
@@ -41,6 +43,14 @@ class Answer(NamedTuple):
     has_figures: bool
 
 
+class SoFar(NamedTuple):
+    """The job in which the report is made, as its nodes have just been read."""
+
+    ids: Sequence[JobId]
+    summaries: Sequence[Summary]
+    remarks: Sequence[str]
+
+
 @dataclass
 class Request:
     selection: Selection
@@ -54,6 +64,8 @@ class Request:
     unfold: bool = False
     format: str = "table"
     style: text.Style = field(default_factory=text.Style)
+    so_far: SoFar | None = None
+    requeued: bool = False  # that job has had earlier runs
 
     def answer(self, source: Source) -> Answer:
         table = columns.GROUP if self.group_by else columns.JOB
@@ -70,23 +82,69 @@ class Request:
         """The runs asked for, and a sentence for each job that was named and has no figures."""
         if not self.ids:
             return oldest_first(source.selected(self.selection)), []
-        found, unknown = source.named(self.ids, self.selection)
+        found, unknown = self._named(source)
         now = time.time()
         remarks = [remark for summary in found if (remark := words.why_no_figures(summary, now))]
         remarks += [
             f"Job {job} is unknown: Slurm's accounting has no such job that you may see." for job in unknown
         ]
-        return [one for one in found if one.run.start and one.held_gpus], remarks
+        found = [one for one in found if one.run.start and one.held_gpus]
+        if self.so_far:
+            found += self.so_far.summaries
+            remarks += self.so_far.remarks
+            remarks += [
+                f"Job {one.run.last.label} is still running, so these are its figures so far."
+                + " Its energy is recorded when it ends." * (one.totals.energy_joules is None)
+                for one in self.so_far.summaries
+                if one.has_record
+            ]
+        return found, remarks
+
+    def _named(self, source: Source) -> tuple[list[Summary], list[JobId]]:
+        """A job's report on itself does not depend on slurmdbd, which may not have heard of it yet."""
+        if not self.so_far:
+            return source.named(self.ids, self.selection)
+        own = self.so_far.ids
+        others = [one for one in self.ids if one not in own]
+        found, unknown = source.named(others, self.selection) if others else ([], [])
+        found = [s for s in found if s.run.end or not any(one.selects(s.run.last) for one in own)]
+        if self.requeued:
+            running = {summary.run.last.job_id for summary in self.so_far.summaries}
+            try:
+                earlier = source.named(own, self.selection)[0]
+                found += [one for one in earlier if one.run.end and one.run.last.job_id in running]
+            except SourceError as error:
+                source.warn(f"earlier runs are left out: {error}")
+        return found, unknown
+
+    def _is_so_far(self, summary: Summary) -> bool:
+        return self.so_far is not None and any(summary is one for one in self.so_far.summaries)
+
+    def _judged(self, summary: Summary) -> Summary:
+        """Findings and charts need an end, and a job that reports on itself is about to have one."""
+        if not self._is_so_far(summary):
+            return summary
+        row = summary.run.last
+        return replace(summary, run=Run((replace(row, end=row.reached, state="RUNNING (so far)"),)))
+
+    def _document(self, summaries: list[Summary]) -> dict[str, Any]:
+        content = document.jobs(summaries, self.site)
+        for entry, summary in zip(content["jobs"], summaries):
+            if self._is_so_far(summary):
+                entry.update(so_far=True, findings=document.run(self._judged(summary), self.site)["findings"])
+        return content
 
     def _jobs(self, summaries: list[Summary], remarks: list[str]) -> Answer:
-        ended = [summary for summary in summaries if summary.run.end]
-        has_figures = any(summary.has_record for summary in ended)
+        shown = [summary for summary in summaries if summary.run.end or summary.has_record]
+        has_figures = any(summary.has_record for summary in shown)
         remarks = remarks or [self._nothing()] * (not has_figures)
         if self.format == "json":
-            return Answer(json.dumps(document.jobs(ended, self.site), indent=2), remarks, has_figures)
+            return Answer(json.dumps(self._document(shown), indent=2), remarks, has_figures)
         if self.format == "csv":
-            return Answer(self._job_csv(ended), remarks, has_figures)
-        blocks = views.jobs(ended, self.site, processes=self.processes, unfold=self.unfold)
+            return Answer(self._job_csv(shown), remarks, has_figures)
+        blocks = views.jobs(
+            list(map(self._judged, shown)), self.site, processes=self.processes, unfold=self.unfold
+        )
         return self._page(blocks, remarks, has_figures)
 
     def _job_csv(self, summaries: list[Summary]) -> str:
@@ -118,9 +176,7 @@ class Request:
         keys = [column.key for column in chosen]
         if self.format == "json":
             listed = (
-                {"jobs": [{key: row[key] for key in keys} for row in rows]}
-                if keys
-                else document.jobs(runs, self.site)
+                {"jobs": [{key: row[key] for key in keys} for row in rows]} if keys else self._document(runs)
             )
             return Answer(json.dumps(listed, indent=2), remarks, bool(rows))
         if self.format == "csv":

@@ -1,0 +1,96 @@
+"""What a live view asks of a node, what it is told, and how both travel through srun."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_accounting.core import record as records
+from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.record import Record
+
+NO_JOB = 0
+ANOTHER_JOB = -1  # one that Slurm names by its SLUID alone
+
+# It tells our lines from a TaskProlog's, and from those of a release that words them otherwise.
+_TAG = b"gpu-reading-1"
+# srun cuts lines at 1,024 bytes, and lets other nodes' output in between the pieces.
+_PIECE_BYTES = 700
+
+
+class Question(NamedTuple):
+    job_id: int  # NO_JOB asks for every GPU
+    start: float  # 0 if it is not known
+    places: Sequence[tuple[str, Sequence[int]]]  # host lists, each with the job's GRES indexes there
+    inside: bool  # the reader runs in the job, whose cgroup may hide other GPUs and renumber the rest
+    before_23_02: bool
+    patience_seconds: float
+
+
+class Holder(NamedTuple):
+    """A process that is on a GPU now."""
+
+    pid: int
+    job_id: int | None  # None: it has gone, or cannot be seen
+    memory_mib: int | None
+
+
+class Now(NamedTuple):
+    utilization: int | None = None
+    memory_used_mib: int | None = None
+    temperature_celsius: int | None = None
+    power_watts: int | None = None
+    holders: tuple[Holder, ...] | None = None
+    gres_index: int | None = None
+    problem: str | None = None
+
+
+class Reading(NamedTuple):
+    record: Record
+    now: tuple[Now, ...]  # for each of the record's GPUs
+    problem: str | None = None  # why no GPU could be read
+
+
+def encode(reading: Reading) -> list[bytes]:
+    """Lines of the tag, the node and a piece. An empty piece ends them."""
+    data = json.dumps([records.encode(reading.record).decode(), reading.now, reading.problem]).encode()
+    pieces = [data[first : first + _PIECE_BYTES] for first in range(0, len(data), _PIECE_BYTES)]
+    return [b"%s %s %s\n" % (_TAG, reading.record.node.encode(), piece) for piece in [*pieces, b""]]
+
+
+class Decoder:
+    """Puts readings together again from the mingled output of several nodes."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._pieces: dict[bytes, list[bytes]] = {}
+
+    def feed(self, output: bytes) -> list[Reading]:
+        *lines, self._rest = (self._rest + output).split(b"\n")
+        readings = []
+        for line in lines:
+            node, found, piece = line.partition(_TAG + b" ")[2].partition(b" ")
+            if piece:
+                self._pieces.setdefault(node, []).append(piece)
+            elif found and (reading := _decode(b"".join(self._pieces.pop(node, ())))):
+                readings.append(reading)
+        return readings
+
+
+def _decode(data: bytes) -> Reading | None:
+    """A reading that arrives damaged costs its node one frame."""
+    try:
+        record, values, problem = json.loads(data)
+        now = (Now(*one) for one in values)
+        return Reading(
+            records.decode(record.encode()),
+            tuple(n._replace(holders=None if n.holders is None else _holders(n.holders)) for n in now),
+            problem,
+        )
+    except (FormatError, ValueError, TypeError, AttributeError):
+        return None
+
+
+def _holders(values: Sequence[Holder]) -> tuple[Holder, ...]:
+    return tuple(map(Holder._make, values))

@@ -1,0 +1,78 @@
+"""One moment in every format, and a series of them on a terminal or in a pipe."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TextIO
+
+from gpu_accounting.report import text
+from gpu_accounting.report.page import Block, Cells, Text
+
+
+class Frame(NamedTuple):
+    blocks: Sequence[Block]
+    content: dict[str, Any]  # for JSON
+    keys: Sequence[str]  # for CSV
+    rows: Sequence[Cells]
+    remarks: Sequence[str] = ()  # for standard error, where the format has no room for sentences
+
+
+def render(frame: Frame, form: str, style: text.Style) -> str:
+    if form == "json":
+        return json.dumps(frame.content, indent=2)
+    if form == "csv":
+        return text.comma_separated(frame.keys, frame.rows)
+    blocks = [*frame.blocks, *[Text(frame.remarks)] * bool(frame.remarks)]
+    if form == "html":
+        from gpu_accounting.report import web
+
+        return web.render(blocks)
+    return text.markdown(blocks) if form == "markdown" else text.terminal(blocks, style)
+
+
+class Screen(NamedTuple):
+    output: TextIO
+    errors: TextIO
+    form: str
+    style: text.Style
+    once: bool = True
+    redraws: bool = False
+
+    def show(self, frames: Iterable[Frame]) -> bool:
+        """Whether any had rows. The terminal's modes are never changed, so however this ends it is clean."""
+        said: set[str] = set()
+        shown = False
+        for number, frame in enumerate(frames):
+            if self.once:
+                page = render(frame, self.form, self.style) + "\n"
+            elif self.redraws and frame.blocks:
+                page = "\x1b[2J" * (not shown) + _over_the_last(render(frame, self.form, self.style))
+            else:
+                page = self._appended(frame, first=not number)
+            print(page, end="", file=self.output, flush=True)
+            if self.form in ("json", "csv"):
+                for remark in (remark for remark in frame.remarks if remark not in said):
+                    print(text.paragraph(remark), file=self.errors)
+                said = set(frame.remarks)
+            shown = shown or bool(frame.rows)
+            if self.once:
+                break
+        return shown
+
+    def _appended(self, frame: Frame, first: bool) -> str:
+        if self.form == "json":
+            return json.dumps(frame.content) + "\n"
+        page = render(frame, self.form, self.style) + "\n"
+        if first:
+            return page
+        return page.partition("\n")[2] if self.form == "csv" else f"\n{page}"
+
+
+def _over_the_last(page: str) -> str:
+    """Lines are cut at the window's edges, since a frame that scrolled could not be drawn over."""
+    lines, room = page.split("\n"), max(2, shutil.get_terminal_size().lines - 1)
+    if len(lines) > room:
+        lines[room - 1 :] = [f"{len(lines) - room + 1} more lines: enlarge the window, or use --once"]
+    return "\x1b[H\x1b[?7l" + "".join(f"\x1b[2K{line}\n" for line in lines) + "\x1b[?7h\x1b[J"

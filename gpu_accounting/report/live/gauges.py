@@ -1,0 +1,42 @@
+"""The columns of what a GPU is doing now, kept narrow so that a row fits on one line."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpu_accounting.node.reading import Now
+from gpu_accounting.report import columns, units
+from gpu_accounting.report.columns import Column
+from gpu_accounting.report.units import UNKNOWN
+
+KEYS = ["utilization", "memory_used_mib", "temperature_celsius", "power_watts"]
+IDENTITY_KEYS = ["node", "index", "uuid", "name", "memory_total_mib", "power_limit_watts"]
+_OF_A_GPU = {column.key: column for column in columns.GPU}
+NODE, INDEX, MODEL = (_OF_A_GPU[key] for key in ("node", "index", "name"))
+
+
+def gib(mib: int | None, upper_mib: int | None = None) -> str:
+    return units.memory(mib, upper_mib).removesuffix(" GiB")
+
+
+def _memory(used_mib: int | None, row: Mapping[str, Any]) -> str:
+    total_mib = row.get("memory_total_mib")
+    return gib(used_mib) + (f"/{gib(total_mib)}" if total_mib and used_mib is not None else "")
+
+
+def _power(watts: int | None, row: Mapping[str, Any]) -> str:
+    limit = row.get("power_limit_watts")
+    return UNKNOWN if watts is None else f"{watts}/{limit}" if limit else str(watts)
+
+
+COLUMNS = [
+    Column("utilization", "Util", lambda value, _: units.percent(value)),
+    Column("memory_used_mib", "Mem GiB", _memory),
+    Column("temperature_celsius", "Temp", lambda value, _: "?" if value is None else f"{value} C"),
+    Column("power_watts", "Power W", _power),
+]
+
+
+def public(now: Now) -> dict[str, Any]:
+    return {key: getattr(now, key) for key in KEYS}

@@ -1,0 +1,169 @@
+"""Every GPU of this node, with the jobs that hold it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+from gpu_accounting.core import notes
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.record import GpuRecord
+from gpu_accounting.formats import scontrol
+from gpu_accounting.formats.scontrol import indexes_of
+from gpu_accounting.node.reading import NO_JOB, Now, Question, Reading
+from gpu_accounting.report import units
+from gpu_accounting.report.columns import Column
+from gpu_accounting.report.live import feeds, gauges, slurm
+from gpu_accounting.report.live.frames import Frame
+from gpu_accounting.report.live.slurm import Job
+from gpu_accounting.report.page import Block, Heading, Table, Text
+
+_RECHECK_SECONDS = 10  # and at once when a new job has a process here
+_MARKS = {
+    "idle": ("IDLE", "allocated, and doing nothing at this moment"),
+    "no_job": ("NO JOB", "in use by a process of no job"),
+    "wrong_job": ("WRONG JOB", "in use by a job that was not given it"),
+}
+_KEYS = ["at", *gauges.IDENTITY_KEYS, *gauges.KEYS, "allocated", "jobs", "users", "mark", "stray_pids"]
+
+
+def _holders(jobs: list[str], row: Mapping[str, Any]) -> str:
+    if jobs:
+        return f"{jobs[0]} {row['users'][0]}" + f" +{len(jobs) - 1}" * (len(jobs) > 1)
+    return {True: "hidden", False: "", None: units.UNKNOWN}[row["allocated"]]
+
+
+_COLUMNS = [
+    gauges.INDEX,
+    gauges.MODEL,
+    *gauges.COLUMNS,
+    Column("jobs", "Job", _holders, is_text=True),
+    Column("mark", "Mark", lambda mark, _: _MARKS[mark][0] if mark else "", is_text=True),
+]
+
+
+class Allocations(NamedTuple):
+    """What Slurm has given out on a node."""
+
+    jobs: list[Job]
+    used: list[int] | None  # GRES indexes, also of jobs that PrivateData hides; None if Slurm cannot say
+    problem: str | None = None
+
+
+def frames(seconds: float) -> Generator[Frame, None, None]:
+    node, before_23_02 = slurm.this_node(), False
+    with contextlib.suppress(SourceError, IndexError):
+        before_23_02 = slurm.before_23_02()
+        if "SLURMD_NODENAME" not in os.environ:
+            node = slurm.ask("scontrol", "show", "aliases").split()[0]
+    question = Question(NO_JOB, 0, [], False, before_23_02, feeds.PATIENCE_SECONDS)
+    with contextlib.closing(feeds.Local([node], question)) as feed:
+        allocations, checked, known = None, 0.0, set()
+        while True:
+            began = time.monotonic()
+            feeds.collect([feed])
+            reading = feed.readings.get(node)
+            if not reading or (not reading.now and not allocations):
+                cause = reading.problem if reading else feed.complaint or "the reader did not answer"
+                raise SourceError(
+                    f"cannot read the GPUs of {node}: {cause or 'NVML lists none'}; check that nvidia-smi"
+                    " works here, or name a running job with --job"
+                )
+            present = {holder.job_id for now in reading.now for holder in now.holders or ()}
+            if not allocations or present - known or began - checked >= _RECHECK_SECONDS:
+                allocations, checked, known = _allocations(node), began, present
+            yield frame(reading, allocations)
+            time.sleep(max(0, began + seconds - time.monotonic()))
+
+
+def _allocations(node: str) -> Allocations:
+    try:
+        found = scontrol.read_nodes(slurm.ask("scontrol", "-d", "show", "node", node))
+        if not found:
+            return Allocations([], None, f"Slurm has no node {node}")
+        used = found[0].used
+        jobs = slurm.jobs("--states=RUNNING,SUSPENDED,COMPLETING", f"--nodelist={node}")
+        # Where Slurm counts GPUs at all, a job whose allocation lists none need not be asked about.
+        counted = any(job.row.count("gpu") for job in jobs)
+        whole = not any(item.number for item in used if item.kind != "gpu")
+        jobs = [job if counted and whole and not job.row.gres else slurm.placed(job) for job in jobs]
+    except SourceError as error:
+        return Allocations([], None, str(error).partition(";")[0])
+    if any(item.number and item.indexes is None for item in used):
+        return Allocations(jobs, None, "Slurm does not say which of its devices are in use")
+    return Allocations(jobs, indexes_of(used))
+
+
+def frame(reading: Reading, allocations: Allocations) -> Frame:
+    at, node = int(time.time()), reading.record.node
+    placed = {now.gres_index for now in reading.now}
+    rows = [_row(node, gpu, now, allocations, placed) for gpu, now in zip(reading.record.gpus, reading.now)]
+    sentences = [
+        f"{word}: {meaning}."
+        for mark, (word, meaning) in _MARKS.items()
+        if any(r["mark"] == mark for r in rows)
+    ]
+    for row in rows:
+        if len(row["jobs"]) > 1:
+            jobs = ", ".join(f"{job} ({user})" for job, user in zip(row["jobs"], row["users"]))
+            sentences.append(f"GPU {row['index']} is shared by {jobs}.")
+        if row["stray_pids"]:
+            sentences.append(
+                f"GPU {row['index']} was not given to PID {', '.join(map(str, row['stray_pids']))}."
+            )
+    listed = {job for row in rows for job in row["jobs"]}
+    remarks = [
+        f"Job {job.row.label} of {job.row.user} has no process on a GPU, and which it holds cannot be told."
+        for job in allocations.jobs
+        if node in job.places and job.row.label not in listed
+    ]
+    remarks += [f"GPU {row['index']}: {now.problem}." for row, now in zip(rows, reading.now) if now.problem]
+    remarks += [f"{reading.problem}."] * bool(reading.problem)
+    remarks += [f"What is allocated is unknown: {allocations.problem}."] * bool(allocations.problem)
+    blocks: list[Block] = [Heading(f"GPUs of {node}", f"at {units.moment(at)}"), Table(_COLUMNS, rows)]
+    return Frame(
+        [*blocks, *[Text(sentences)] * bool(sentences)],
+        {"at": at, "node": node, "gpus": rows},
+        _KEYS,
+        [{**row, "at": at} for row in rows],
+        remarks,
+    )
+
+
+def _row(
+    node: str, gpu: GpuRecord, now: Now, allocations: Allocations, placed: set[int | None]
+) -> dict[str, Any]:
+    holders, used = now.holders or (), allocations.used
+    present = {holder.job_id for holder in holders if holder.job_id}
+    known = {job.row.job_id: job.row for job in allocations.jobs}
+    allocated: bool | None
+    if used is not None and now.gres_index is not None:
+        ids = [j.row.job_id for j in allocations.jobs if now.gres_index in indexes_of(j.places.get(node, ()))]
+        allocated = now.gres_index in used or bool(ids)
+    else:  # Slurm's numbers do not name MIG slices, so the processes have to tell
+        allocated = False if used is not None and placed.issuperset(used) else bool(present) or None
+        ids = sorted(present) if allocated else []
+    # A job that is hidden from this user may well be the one that holds it.
+    trespassers = present & known.keys() - set(ids) if allocated else present
+    strays = [h.pid for h in holders if h.job_id == NO_JOB or h.job_id in trespassers or allocated is False]
+    mark = None
+    if trespassers:
+        mark = "wrong_job"
+    elif strays or (allocated is False and now.utilization):
+        mark = "no_job"
+    elif allocated and (now.utilization == 0 or (now.utilization is None and now.holders == ())):
+        mark = "idle"
+    return {
+        "node": node,
+        **gpu.identity._asdict(),
+        **gauges.public(now),
+        "allocated": allocated,
+        "jobs": [known[one].label if one in known else str(one) for one in ids],
+        "users": [known[one].user if one in known else units.UNKNOWN for one in ids],
+        "mark": mark,
+        "stray_pids": strays,
+        "notes": sorted(gpu.notes & {notes.MIG, notes.NVML_ERROR, notes.TIMEOUT}),
+    }
