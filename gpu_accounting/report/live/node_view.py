@@ -49,7 +49,8 @@ class Allocations(NamedTuple):
     """What Slurm has given out on a node."""
 
     jobs: list[Job]
-    used: list[int] | None  # GRES indexes, also of jobs that PrivateData hides; None if Slurm cannot say
+    used: list[int]  # GRES indexes, also of jobs that PrivateData hides
+    is_complete: bool  # no other index is in use
     problem: str | None = None
 
 
@@ -83,7 +84,7 @@ def _allocations(node: str) -> Allocations:
     try:
         found = scontrol.read_nodes(slurm.ask("scontrol", "-d", "show", "node", node))
         if not found:
-            return Allocations([], None, f"Slurm has no node {node}")
+            return Allocations([], [], False, f"Slurm has no node {node}")
         used = found[0].used
         jobs = slurm.jobs("--states=RUNNING,SUSPENDED,COMPLETING", f"--nodelist={node}")
         # Where Slurm counts GPUs at all, a job whose allocation lists none need not be asked about.
@@ -91,10 +92,14 @@ def _allocations(node: str) -> Allocations:
         whole = not any(item.number for item in used if item.kind != "gpu")
         jobs = [job if counted and whole and not job.row.gres else slurm.placed(job) for job in jobs]
     except SourceError as error:
-        return Allocations([], None, str(error).partition(";")[0])
-    if any(item.number and item.indexes is None for item in used):
-        return Allocations(jobs, None, "Slurm does not say which of its devices are in use")
-    return Allocations(jobs, indexes_of(used))
+        return Allocations([], [], False, str(error).partition(";")[0])
+    held = tuple(item for job in jobs for item in job.places.get(node, ()))
+    # Slurm 22.05 gives a node's untyped GPUs as a count alone, which the jobs have to account for.
+    is_complete = all(
+        item.indexes is not None or item.number <= sum(one.number for one in held if one.kind == item.kind)
+        for item in used
+    )
+    return Allocations(jobs, indexes_of((*used, *held)), is_complete)
 
 
 def frame(reading: Reading, allocations: Allocations) -> Frame:
@@ -140,14 +145,14 @@ def _row(
     present = {holder.job_id for holder in holders if holder.job_id}
     known = {job.row.job_id: job.row for job in allocations.jobs}
     allocated: bool | None
-    if used is not None and now.gres_index is not None:
+    if not allocations.problem and now.gres_index is not None:
         ids = [j.row.job_id for j in allocations.jobs if now.gres_index in indexes_of(j.places.get(node, ()))]
-        allocated = now.gres_index in used or bool(ids)
+        allocated = now.gres_index in used or (False if allocations.is_complete else None)
     else:  # Slurm's numbers do not name MIG slices, so the processes have to tell
-        allocated = False if used is not None and placed.issuperset(used) else bool(present) or None
+        allocated = False if allocations.is_complete and placed.issuperset(used) else bool(present) or None
         ids = sorted(present) if allocated else []
     # A job that is hidden from this user may well be the one that holds it.
-    trespassers = present & known.keys() - set(ids) if allocated else present
+    trespassers = present & known.keys() - set(ids) if allocated is not False else present
     strays = [h.pid for h in holders if h.job_id == NO_JOB or h.job_id in trespassers or allocated is False]
     mark = None
     if trespassers:

@@ -1,0 +1,338 @@
+"""gpu-report --live and a job's report on itself: stand-in GPUs, and stand-ins for Slurm's commands."""
+
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness.standin import Gpu, MigSlice
+
+from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
+from gpu_accounting.formats import scontrol
+from gpu_accounting.node import reading
+from gpu_accounting.node.reading import NO_JOB, Holder, Now, Reading
+from gpu_accounting.report.live import job_view, node_view
+from gpu_accounting.report.live.slurm import Job
+
+from .support import sacct, slurmctld
+from .support.samples import run
+from .support.slurmctld import job
+
+IN_JOB = {"SLURM_JOB_ID": "7"}
+TWO = "gpu:a100:2(IDX:0-1)"
+# The command, with little patience for a GPU and no pause between its questions to Slurm.
+HASTY = """
+from gpu_accounting.cli import report
+from gpu_accounting.report.live import feeds, job_view
+feeds.PATIENCE_SECONDS, job_view._RECHECK_SECONDS = {}, 0
+report.main()
+"""
+
+
+@pytest.fixture
+def n1(node):
+    """GPU 0 has been 80 % busy for the last 500 s."""
+    node.environment["SLURMD_NODENAME"] = "n1"
+    driver = node.fit(Gpu(accounting=True), Gpu(accounting=True), Gpu(accounting=True))
+    driver.add_process(0, pid=2**23, milliseconds=500_000, utilization=80, peak_memory_mib=8192, running=True)
+    driver.set_memory(0, 2**23, 4096)
+    return node
+
+
+def once(host, *options, **variables):
+    done = host.run("gpu-report", "--live", "--once", "--format", "json", *options, **variables)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def watching(host, *options, stdout=subprocess.PIPE, patience=2, **variables):
+    command = [sys.executable, "-c", HASTY.format(patience), "--live", "--interval=0.1", *options]
+    with subprocess.Popen(
+        command,
+        env={**host.environment, **variables},
+        stdout=stdout,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def until(process, wanted):
+    """Read frames until the GPUs' utilisations are these."""
+    for _, line in zip(range(300), process.stdout):
+        gpus = json.loads(line)["jobs"][0]["gpus"]
+        if [gpu["now"]["utilization"] for gpu in gpus] == wanted:
+            return gpus
+    pytest.fail(f"never saw {wanted}")
+
+
+def test_a_frame_has_the_present_and_the_figures_so_far_and_changes_nothing(n1):
+    slurmctld.install(n1, job(7, TWO))
+    lines = n1.run("gpu-report", "--live", "--once", **IN_JOB).stdout.splitlines()
+    assert [lines[0], *lines[3:6]] == [
+        "Job 7: train",
+        "GPU  Model           Util   Mem GiB  Temp  Power W  So far  Peak GiB",
+        "  0  A100-SXM4-40GB  80 %  4.0/40.0  63 C  330/400    40 %       8.0",
+        "  1  A100-SXM4-40GB   0 %    0/40.0  35 C   50/400     0 %         0",
+    ]
+    assert not [call for call in n1.driver.calls() if "Set" in call or "Clear" in call]
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [("csv", ",40960,400,80,4096,63,330,"), ("markdown", "| 80 % | 4.0/40.0 |"), ("html", ">330/400</td>")],
+)
+def test_one_frame_in_any_format(n1, form, expected):
+    slurmctld.install(n1, job(7))
+    assert expected in n1.run("gpu-report", "--live", "--once", "-j", 7, "--format", form).stdout
+
+
+def test_time_spent_suspended_is_not_idle(n1):
+    slurmctld.install(n1, job(7, seconds=3000, used=1000))
+    assert once(n1, "-j", 7)["jobs"][0]["utilization"] == pytest.approx(40, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "sentence"),
+    [
+        ([job(7, "")], "Job 7 has no GPUs"),
+        ([job(7, state="PENDING")], "Job 7 is pending"),
+        ([job(7, state="SUSPENDED")], "Job 7 is suspended"),
+        ([job(7, state="FAILED")], "Job 7 has ended (FAILED). For its figures, run gpu-report --job 7"),
+        ([], "Job 7 is not running"),
+        ([job(7, uid=4242, nodes="n2")], "Job 7 is alice's, and Slurm lets only its owner reach its nodes."),
+    ],
+)
+def test_a_job_with_nothing_to_show_gets_a_sentence(report, lines, sentence):
+    slurmctld.install(report.host, *lines)
+    assert (sentence in report("--live", "-j", 7), report.status) == (True, 1)
+    assert report.json("--live", "--once", "-j", 7)["jobs"] == []
+    assert sentence in report.errors
+
+
+def test_a_large_array_is_not_followed(report):
+    slurmctld.install(report.host, *(job(100 + task, label=f"7_{task}") for task in range(17)))
+    assert (report("--live", "-j", 7), report.status) == ("", 2)
+    assert "as in --job 7_0" in report.errors
+
+
+@pytest.mark.parametrize("with_slurm", [True, False])
+@pytest.mark.parametrize("visible", ["0", "GPU-own"])
+def test_a_cgroup_that_renumbers_the_jobs_gpu(node, with_slurm, visible):
+    node.fit(Gpu(uuid="GPU-own-1", minor=2, accounting=True))
+    slurmctld.install(node, job(7, "gpu:a100:1(IDX:2)"))
+    variables = {"SLURMD_NODENAME": "n1", "SLURM_JOB_GPUS": "2", "CUDA_VISIBLE_DEVICES": visible, **IN_JOB}
+    [entry] = once(node, **variables, **({} if with_slurm else {"PATH": "/nowhere"}))["jobs"]
+    assert [(gpu["uuid"], gpu["now"]["utilization"]) for gpu in entry["gpus"]] == [("GPU-own-1", 0)]
+    assert entry["utilization"] == (0 if with_slurm else None)  # nothing else told of the job's start
+
+
+def test_a_gpu_that_has_left_the_list_is_not_replaced_by_a_neighbour(n1):
+    slurmctld.install(n1, job(7, "gpu:a100:3(IDX:1-3)"))
+    [entry] = once(n1, CUDA_VISIBLE_DEVICES="1,2,3", **IN_JOB)["jobs"]
+    assert [gpu["index"] for gpu in entry["gpus"]] == [1, 2, None]
+
+
+def test_mig_slices_have_memory_but_no_utilisation(node):
+    driver = node.fit(Gpu(mig_slices=[MigSlice(uuid="MIG-a"), MigSlice(uuid="MIG-b")]))
+    driver.add_process(0, pid=2**23, peak_memory_mib=100, running=True, mig_slice=1)
+    slurmctld.install(node, job(7, "gpu:1g.5gb:1(IDX:1)"), nodes="NodeName=n1 GresUsed=gpu:1g.5gb:1(IDX:1)")
+    [gpu] = once(node, SLURMD_NODENAME="n1", CUDA_VISIBLE_DEVICES="MIG-b", **IN_JOB)["jobs"][0]["gpus"]
+    assert (gpu["uuid"], gpu["now"]["memory_used_mib"], gpu["now"]["utilization"]) == ("MIG-b", 100, None)
+    assert [(gpu["uuid"], gpu["memory_used_mib"], gpu["allocated"]) for gpu in once(node)["gpus"]] == [
+        ("MIG-a", 0, None),
+        ("MIG-b", 100, None),
+    ]
+
+
+@pytest.mark.slow
+def test_a_gpu_that_hangs_or_is_lost_costs_its_own_row_until_it_is_back(n1):
+    slurmctld.install(n1, job(7, TWO))
+    with watching(n1, "--format=json", patience=0.5, **IN_JOB) as process:
+        until(process, [80, 0])
+        for function in ("nvmlDeviceGetUtilizationRates", "nvmlDeviceGetHandleByIndex"):
+            n1.driver.hang(function, gpu=1)
+            hung = until(process, [80, None])[1]
+            assert (hung["uuid"], hung["notes"]) == (n1.driver.gpus[1].uuid, ["timeout"])
+            n1.driver.forget_calls()
+            for _ in range(5):
+                until(process, [80, None])
+            # It is not asked again, or threads would pile up: a frame makes one such call, for GPU 0.
+            calls = n1.driver.calls()
+            assert calls.count("nvmlDeviceGetUtilizationRates") <= calls.count("nvmlDeviceGetPowerUsage") + 1
+            assert calls.count("nvmlDeviceGetPowerUsage") <= calls.count("nvmlDeviceGetCount") + 1
+            n1.driver.heal()
+            until(process, [80, 0])
+        n1.driver.lose(0)
+        assert until(process, [None, 0])[0]["utilization"] is None
+
+
+def test_a_driver_that_never_starts_does_not_hang_the_command(n1):
+    slurmctld.install(n1, job(7))
+    n1.driver.hang("nvmlInit")
+    with watching(n1, "--once", patience=0.05, **IN_JOB) as process:
+        assert "On n1: NVML does not answer." in process.communicate(timeout=60)[0]
+    with watching(n1, patience=0.05) as process:
+        assert "cannot read the GPUs of n1: NVML does not answer" in process.communicate(timeout=60)[1]
+        assert process.returncode == 3
+
+
+def test_a_pipe_gets_one_header_and_the_view_ends_with_the_job(n1):
+    slurmctld.install(n1, job(7))
+    with watching(n1, "-j", "7", "--format=csv") as process:
+        lines = [process.stdout.readline() for _ in range(3)]
+        slurmctld.install(n1, job(7, state="COMPLETING"))
+        assert (process.wait(60), process.stderr.read()[:16]) == (0, "Job 7 has ended.")
+    assert [line.split(",")[1] for line in lines] == ["job", "7", "7"]
+
+
+def test_a_closed_pipe_ends_it_in_silence(n1):
+    slurmctld.install(n1, job(7))
+    with watching(n1, **IN_JOB) as process:
+        assert process.stdout.readline() == "Job 7: train\n"
+        process.stdout.close()
+        assert (process.wait(60), process.stderr.read()) == (128 + signal.SIGPIPE, "")
+
+
+def test_a_terminal_is_drawn_over_and_left_as_it_was_by_ctrl_c(n1):
+    slurmctld.install(n1, job(7, TWO))
+    ours, theirs = pty.openpty()
+    with watching(n1, stdout=theirs, TERM="xterm", LINES="7", **IN_JOB) as process:
+        seen = b""
+        while seen.count(b"\x1b[J") < 2:
+            seen += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(60), process.stderr.read()) == (130, "")
+    for end in (ours, theirs):
+        os.close(end)
+    second = seen.split(b"\x1b[H")[2]
+    assert (seen.count(b"\x1b[2J"), second.count(b"\n")) == (1, 6)
+    assert second.endswith(b"use --once\r\n\x1b[?7h\x1b[J")
+
+
+def test_a_job_reports_on_itself_without_sacct_and_names_the_node_it_cannot_reach(n1):
+    slurmctld.install(n1, job(7, TWO, nodes="n[1-2]"))
+    (n1.directory / "bin/srun").write_text("#!/bin/sh\necho 'srun: error: no more steps' >&2; exit 1\n")
+    (n1.directory / "bin/srun").chmod(0o755)
+    done = n1.run("gpu-report", "--job", 7, **IN_JOB)
+    text = " ".join(done.stdout.split())
+    assert (done.returncode, done.stderr) == (0, "")
+    for part in (
+        "RUNNING (so far)",
+        "figures so far.",
+        "from n2: srun: error: no more steps.",
+        "Ask for 3 GPUs",
+    ):
+        assert part in text
+    [entry] = json.loads(n1.run("gpu-report", "--job", 7, "--format", "json", **IN_JOB).stdout)["jobs"]
+    assert (entry["so_far"], entry["end"], entry["missing_nodes"], entry["gpu_count"]) == (
+        True,
+        None,
+        ["n2"],
+        4,
+    )
+    assert entry["utilization"] == pytest.approx(20, abs=1)
+
+    slurmctld.install(n1, job(7, nodes="n2"))
+    done = n1.run("gpu-report", "--live", "--job", 7)
+    assert (done.returncode, "no more steps; check that srun --jobid=7" in done.stderr) == (3, True)
+
+
+def test_the_last_task_of_an_array_means_itself_and_a_requeued_job_has_its_earlier_runs(n1):
+    sacct.install(
+        n1,
+        sacct.job("7_2", 50),
+        sacct.job("7_1", 50, JobIDRaw=8),
+        sacct.line("7_2", end=0, Submit=1717986918),
+    )
+    slurmctld.install(n1, job(7, label="7_2"), job(8, label="7_1"))
+
+    def runs(**variables):
+        done = n1.run("gpu-report", "--job", 7, "--format", "json", **IN_JOB, **variables)
+        return [(entry["job"], "so_far" in entry) for entry in json.loads(done.stdout)["jobs"]]
+
+    assert runs() == [("7_2", True)]
+    assert runs(SLURM_RESTART_COUNT="1") == [("7_2", False), ("7_2", True)]
+
+
+def test_the_report_of_an_ended_job_loads_none_of_this(host):
+    sacct.install(host, sacct.job(1234, 50))
+    done = host.run("gpu-report", "--job", 1234, PYTHONPROFILEIMPORTTIME="1", **IN_JOB)
+    assert "gpu_accounting.report.views" in done.stderr
+    assert not [word for word in (".live", "gpu_accounting.node", "pynvml") if word in done.stderr]
+
+
+@pytest.mark.parametrize(
+    ("owners", "expected"),
+    [
+        ([7, 7], (90, 200)),
+        ([7, 8], (None, 100)),
+        ([7, NO_JOB], (None, 100)),
+        ([8], (0, 0)),
+        ([7, None], (None, None)),
+    ],
+)
+def test_a_shard_job_is_shown_only_what_is_its_own(owners, expected):
+    whole = Now(90, 999, 60, 300, tuple(Holder(pid, owner, 100) for pid, owner in enumerate(owners)))
+    assert job_view.theirs(whole, 7, is_mps=False)[:4] == (*expected, 60, None)
+    assert job_view.theirs(whole, 7, is_mps=True)[:4] == (None, None, 60, None)
+
+
+@pytest.mark.parametrize(
+    ("index", "utilization", "owners", "complete", "expected"),
+    [
+        (0, 50, [1234], True, (True, ["1234"], None)),
+        (0, 0, [1234], True, (True, ["1234"], "idle")),
+        (0, 50, [1234, NO_JOB], True, (True, ["1234"], "no_job")),
+        (0, 50, [None], True, (True, ["1234"], None)),
+        (1, 50, [99], True, (True, [], None)),  # PrivateData hides its job
+        (2, 0, [], True, (False, [], None)),
+        (2, 0, [None], True, (False, [], "no_job")),
+        (2, 50, [1234], True, (False, [], "wrong_job")),
+        (2, 50, [99], False, (None, [], None)),
+        (None, None, [1234], True, (True, ["1234"], None)),  # a slice
+    ],
+)
+def test_what_a_nodes_gpu_is_marked_as(index, utilization, owners, complete, expected):
+    now = Now(utilization, holders=tuple(Holder(1, owner, 1) for owner in owners), gres_index=index)
+    held = Job(run().last, 0, {"n1": scontrol.read_gres("gpu:1(IDX:0)")})
+    seen = Reading(Record("", 0, "n1", 0, (GpuRecord(Identity(0), None),)), (now,))
+    [row] = node_view.frame(seen, node_view.Allocations([held], [0, 1], complete)).rows
+    assert (row["allocated"], row["jobs"], row["mark"]) == expected
+
+
+def test_a_node_whose_slurm_gives_only_a_count_of_gpus_in_use(n1):
+    nodes = "NodeName=n1 GresUsed=gpu:{}".format
+    slurmctld.install(n1, job(7, "gpu:1(IDX:1)"), nodes=nodes(1))
+    assert [(gpu["allocated"], gpu["mark"]) for gpu in once(n1)["gpus"]] == [
+        (False, "no_job"),
+        (True, "idle"),
+        (False, None),
+    ]
+    slurmctld.install(n1, job(7, "gpu:1(IDX:1)"), nodes=nodes(2))
+    assert [gpu["allocated"] for gpu in once(n1)["gpus"]] == [None, True, None]
+
+
+def test_long_readings_survive_being_mingled_with_others_and_with_noise():
+    processes = tuple(Process(pid, 1, 2, 3, 4, 5) for pid in range(500))
+    sent = [
+        Reading(
+            Record("", 7, node, 1.5, (GpuRecord(Identity(0), processes),)),
+            (Now(1, holders=(Holder(1, 2, 3),)),),
+        )
+        for node in ("n1", "n2")
+    ]
+    lines = [line for pair in zip(*map(reading.encode, sent)) for line in (*pair, b"from a TaskProlog\n")]
+    assert max(map(len, lines)) < 1024
+    output, decoder = b"".join(lines), reading.Decoder()
+    assert [one for at in range(0, len(output), 999) for one in decoder.feed(output[at : at + 999])] == sent
+    assert reading.Decoder().feed(b"".join(lines[1:])) == sent[1:]
