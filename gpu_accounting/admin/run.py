@@ -10,22 +10,18 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
+from gpu_accounting.admin import local
 from gpu_accounting.core import notes
-from gpu_accounting.core.errors import GpuAccountingError, SourceError
+from gpu_accounting.core.errors import GpuAccountingError
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.core.record import GpuRecord, Record
 from gpu_accounting.core.runs import Row, Run
 from gpu_accounting.core.usage import Usage
-from gpu_accounting.node.environment import device_list
 from gpu_accounting.node.harvest import harvest
-from gpu_accounting.node.nvml import Device
-from gpu_accounting.node.snapshot import Snapshot, unread
-from gpu_accounting.node.survey import Inventory, in_turn
+from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.report.summary import Summary
 
-_NVML_SECONDS = 20
 _POLL_SECONDS = 0.2
 
 
@@ -36,29 +32,13 @@ class NotRunError(GpuAccountingError):
 def measure(
     words: Sequence[str], enable_accounting: bool, warn: Callable[[str], None]
 ) -> tuple[Summary, int]:
-    """The command's figures and its exit status.
-
-    NVML stays open throughout: without persistence mode, closing it would switch accounting off.
-    """
-    devices = _visible_devices()
-    switched: list[Device] = []
-    try:
-        before = _snapshots(devices, enable_accounting)
-        switched = [d for d, s in zip(devices, before) if s.switched_on and isinstance(d, Device)]
-        for problem in dict.fromkeys(snapshot.problem for snapshot in before if snapshot.problem):
-            warn(problem)
-        if any(notes.ACCOUNTING_OFF in snapshot.notes for snapshot in before):
-            warn("accounting is off, so use will be unknown; as root, add --enable-accounting")
+    """The command's figures and its exit status."""
+    devices = local.visible_devices(local.open_inventory())
+    with local.accounting(devices, enable_accounting, warn) as before:
         start = time.time()
         status, strangers = _execute(words)
         end = time.time()
-        after = _snapshots(devices, enable_accounting=False)
-    finally:
-        for device in switched:
-            try:
-                device.set_accounting(False)
-            except SourceError as error:
-                warn(f"{error}; accounting stays on")
+        after = local.snapshots(devices)
     node = os.uname().nodename.partition(".")[0]
     gpus = tuple(_own(harvest(now, then, None, None), then, strangers) for now, then in zip(after, before))
     state = f"FAILED (exit status {status})" if status else "COMPLETED"
@@ -71,48 +51,6 @@ def _user() -> str:
         return getpass.getuser()
     except (KeyError, OSError):
         return str(os.getuid())
-
-
-def _visible_devices() -> list[Device | Snapshot]:
-    """Here the numbers are CUDA's own. Inside a job's cgroup NVML is renumbered just as CUDA is."""
-    until = time.monotonic() + _NVML_SECONDS
-    opened: list[Inventory | SourceError] = []
-
-    def open_inventory() -> None:
-        try:
-            opened.append(Inventory(until))
-        except SourceError as error:
-            opened.append(error)
-
-    in_turn([open_inventory], until)
-    inventory = opened[0] if opened else SourceError("NVML does not answer")
-    if isinstance(inventory, SourceError):
-        raise SourceError(f"{inventory}; check that nvidia-smi works, or try gpu-accounting demo")
-    everything = tuple(map(str, range(inventory.count)))
-    names = device_list(os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(everything)))
-    in_pci_order = len({card.name for card in inventory.cards} - {None}) <= 1
-    if (
-        not in_pci_order
-        and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-        and any(map(str.isdigit, names))
-    ):
-        names = everything  # CUDA puts the fastest first, and does not say which that is
-    if not names:
-        raise SourceError("no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi")
-    return [inventory.at(int(name)) if name.isdigit() else inventory.named(name) for name in names]
-
-
-def _snapshots(devices: Sequence[Device | Snapshot], enable_accounting: bool) -> list[Snapshot]:
-    results = [d if isinstance(d, Snapshot) else unread(d.outline, notes.TIMEOUT) for d in devices]
-
-    def read(place: int, device: Device) -> None:
-        results[place] = device.snapshot(enable_accounting=enable_accounting)
-
-    tasks = (
-        partial(read, place, device) for place, device in enumerate(devices) if isinstance(device, Device)
-    )
-    in_turn(tasks, time.monotonic() + _NVML_SECONDS)
-    return list(results)
 
 
 def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
