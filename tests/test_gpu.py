@@ -5,6 +5,9 @@ import time
 
 import pytest
 
+from .support.host import BIN
+from .support.server import PROJECT
+
 pytestmark = pytest.mark.gpu
 
 
@@ -40,3 +43,23 @@ def test_run_measures_a_command(host):
     uuid, memory_mib = nvidia_smi("uuid", "memory.total")
     done = host.run("gpu-accounting", "run", "sleep", "1", CUDA_VISIBLE_DEVICES=uuid)
     assert (done.returncode, f"of {int(memory_mib) / 1024:.1f} GiB" in done.stdout) == (0, True)
+
+
+def test_the_selftest_finds_no_wrong_figure(capsys):
+    """With accounting off, it checks the rest. The readings are kept for tests/fixtures/selftest."""
+    settings = [
+        "nvidia-smi",
+        "--query-gpu=accounting.mode,persistence_mode,compute_mode",
+        "--format=csv,noheader",
+    ]
+    before = subprocess.check_output(settings, text=True)
+    saved = PROJECT / "build/selftest.json"
+    saved.parent.mkdir(exist_ok=True)
+    done = subprocess.run(
+        [BIN / "gpu-accounting", "selftest", "--save", saved], capture_output=True, text=True
+    )
+    with capsys.disabled():
+        print(f"\n{done.stdout}{done.stderr}The readings are in {saved}.")
+    all_on = all(line.startswith("Enabled") for line in before.splitlines())
+    assert done.returncode in ((0,) if all_on else (0, 4))
+    assert subprocess.check_output(settings, text=True) == before

@@ -1,0 +1,1 @@
+"""Put known loads on a GPU, and set what the product measures beside them."""
