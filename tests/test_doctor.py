@@ -75,7 +75,17 @@ def test_a_forwarding_node_checks_its_directory_and_no_database(doctor):
 def test_the_collecting_host_checks_the_database_and_its_spool(doctor, db):
     doctor.on("ctl")
     doctor.host.configure(db.settings(), f"forward_dir = {doctor.forward}")
-    assert ran(doctor.checks()) == {"config", "permissions", "forward_dir", *SLURM, *SPOOL, *DATABASE}
+    doctor.finds("timer", "warning", "nothing collects records", "crontab -e")
+    doctor.script("path/crontab", "echo '*/5 * * * * /usr/bin/gpu-accounting flush'")
+    assert ran(doctor.checks()) == {
+        "config",
+        "permissions",
+        "forward_dir",
+        "timer",
+        *SLURM,
+        *SPOOL,
+        *DATABASE,
+    }
 
 
 def test_a_user_who_cannot_read_the_configuration_gets_the_rest_and_no_ok(doctor, node):
@@ -120,7 +130,7 @@ def test_under_configless_slurm_a_node_reads_the_cache(doctor, monkeypatch):
     monkeypatch.setattr(host, "CONFIGLESS", doctor.host.environment.pop("SLURM_CONF"))
     monkeypatch.setattr(host.configs, "slurm_conf", lambda _: str(doctor.directory / "absent/slurm.conf"))
     doctor.finds("hooks", "ok", str(doctor.host.front))
-    doctor.finds("prolog_flags", "warning", "Alloc", "in slurm.conf on the controller, set PrologFlags=Alloc")
+    doctor.finds("prolog_flags", "ok", "Alloc", "in slurm.conf on the controller, set PrologFlags=Alloc")
 
 
 def test_without_a_slurm_conf_scontrol_is_asked(doctor):
@@ -133,26 +143,29 @@ def test_without_a_slurm_conf_scontrol_is_asked(doctor):
     doctor.script("path/scontrol", f"echo '{shown}'")
     doctor.finds("slurm_conf", "ok", "cluster lab, by scontrol show config")
     doctor.finds("hooks", "ok", str(doctor.host.front))
-    doctor.finds("prolog_flags", "warning", "Alloc", "on the controller, set PrologFlags=Alloc;")
+    doctor.finds("prolog_flags", "ok", "Alloc", "on the controller, set PrologFlags=Alloc;")
 
 
 def test_the_table_starts_with_one_line_that_names_the_worst(doctor):
-    doctor.slurm(Epilog='"/no|such\x1b[2J"', PrologFlags=None)
+    doctor.slurm(Epilog='"/no|such\x1b[2J"', PrologFlags=None, AccountingStorageTRES=None)
     output = doctor.run("--only", "hooks,storage", "--only", "Prolog-Flags")
     first, blank, *_ = output.splitlines()
     assert first.startswith(
         "CRITICAL: n1 (GPU node, forwarding): 1 critical, 1 warning, 1 ok; hooks: the Epilog"
     )
     assert (blank, doctor.status) == ("", 2)
-    assert re.search(r"(?m)^WARNING +prolog_flags +without", output)
-    assert f"fix: in {doctor.slurm_conf}, set PrologFlags=Alloc; scontrol reconfigure\n" in output
+    assert re.search(r"(?m)^WARNING +storage +AccountingStorageTRES lacks", output)
+    assert re.search(r"(?m)^ok +prolog_flags .*\n +tip: while no job runs", output)
+    assert (
+        f"fix: in {doctor.slurm_conf}, set AccountingStorageTRES=gres/gpu; scontrol reconfigure\n" in output
+    )
     assert not {"|", "\x1b"} & set(output)
 
 
 def test_prometheus_gets_a_gauge_for_each_check_that_ran_and_each_figure(doctor):
-    doctor.slurm(PrologFlags=None)
+    doctor.slurm(AccountingStorageTRES=None)
     doctor.host.spool.add(samples.record())
-    output = doctor.run("--format", "prometheus", "--only", "prolog_flags,spool,login")
+    output = doctor.run("--format", "prometheus", "--only", "storage,spool,login")
     gauge = r"# HELP (\w+) [^\n\\]+\n# TYPE \1 gauge\n(?:\1(?:\{check=\"\w+\"\})? -?[0-9.]+\n)+"
     assert re.fullmatch(f"(?:{gauge})+", output)
     values = dict(re.findall(r"(?m)^gpu_accounting_doctor_(\S+) (\S+)$", output))
@@ -160,7 +173,7 @@ def test_prometheus_gets_a_gauge_for_each_check_that_ran_and_each_figure(doctor)
     assert int(values.pop("oldest_waiting_seconds")) < 600
     assert values == {
         "status": "1",
-        'check_status{check="prolog_flags"}': "1",
+        'check_status{check="storage"}': "1",
         'check_status{check="spool"}': "0",
         "waiting_records": "1",
         "set_aside_records": "0",

@@ -169,9 +169,18 @@ def test_a_timeout_within_our_deadline_is_critical(doctor):
     doctor.finds("hook_timeout", "critical", "EpilogTimeout=5 is within", "set EpilogTimeout=30")
 
 
-def test_prolog_flags_must_imply_alloc(doctor):
+def test_run_in_job_needs_something_else_to_flush(doctor):
+    doctor.slurm(PrologFlags="RunInJob")
+    doctor.script("path/crontab", "echo '# */5 * * * * /usr/bin/gpu-accounting flush'")
+    doctor.finds("prolog_flags", "warning", "an Epilog starts no flush", "crontab -e")
+    doctor.script("path/crontab", "echo '*/5 * * * * /usr/bin/gpu-accounting flush'")
+    doctor.finds("prolog_flags", "ok")
+
+
+def test_alloc_is_advised_for_a_time_when_no_job_runs(doctor):
     doctor.slurm(PrologFlags="Serial")
-    doctor.finds("prolog_flags", "warning", "energy starts late", "set PrologFlags=Serial,Alloc")
+    remedy = f"while no job runs: in {doctor.slurm_conf}, set PrologFlags=Serial,Alloc"
+    doctor.finds("prolog_flags", "ok", "energy counts only from a node's first step", remedy)
     doctor.slurm(PrologFlags="x11,contain")
     doctor.finds("prolog_flags", "ok")
 

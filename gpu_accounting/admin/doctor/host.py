@@ -89,6 +89,10 @@ class Host:
         """Whether records may pass through this host."""
         return self.has_gpus is not False or bool(self.config.forward_dir and self.config.database)
 
+    @property
+    def runs_in_job(self) -> bool:
+        return self.slurm is not None and "runinjob" in self.slurm.words("PrologFlags")
+
     def need_slurm(self) -> Slurm:
         if self.slurm is None:
             raise SkipError("Slurm's configuration cannot be read")

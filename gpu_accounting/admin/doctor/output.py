@@ -40,7 +40,7 @@ def table(found: Examination, colour: bool) -> str:
             )
             lines += [f"{word}  {check.name:{width}}  {first}", *(indent + line for line in rest)]
             if remedy:
-                lines.append(f"{indent}fix: {_inert(remedy)}")
+                lines.append(f"{indent}{'fix' if status > Status.OK else 'tip'}: {_inert(remedy)}")
     return "\n".join(lines)
 
 

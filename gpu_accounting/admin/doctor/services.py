@@ -1,21 +1,33 @@
-"""The checks of our systemd units."""
+"""The checks of our systemd units, or of cron in their place."""
 
 from __future__ import annotations
 
+import contextlib
+import re
 import shutil
+from pathlib import Path
 
 from gpu_accounting.admin.doctor import system
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
 
+CRON_REMEDY = "crontab -e, with the line that gpu-accounting install prints"
 _TIMER = "gpu-accounting-flush.timer"
 _FLUSH = "gpu-accounting-flush.service"
 _SHUTDOWN = "gpu-accounting-shutdown.service"
 _WATCHER = "gpu-accounting-watcher.service"
 
 
-def _has_systemd() -> bool:
+def has_systemd() -> bool:
     return bool(shutil.which("systemctl")) and system.ask("systemctl", "is-system-running") != "offline"
+
+
+def cron_flushes() -> bool:
+    tables = [system.ask("crontab", "-l") or ""]
+    for path in [Path("/etc/crontab"), *Path("/etc/cron.d").glob("*")]:
+        with contextlib.suppress(OSError):
+            tables.append(path.read_text(errors="replace"))
+    return any(re.search(r"(?m)^[^#\n]*gpu-accounting'? +flush", table) for table in tables)
 
 
 def _show(unit: str) -> dict[str, str]:
@@ -40,17 +52,19 @@ def _running(unit: str, otherwise: str) -> Results:
         yield warning(f"{unit} keeps failing ({state['result']}), so {otherwise}", f"journalctl -u {unit}")
 
 
-def _runs_in_job(host: Host) -> bool:
-    return host.slurm is not None and "runinjob" in host.slurm.words("PrologFlags")
-
-
 def timer(host: Host) -> Results:
     config = host.need_config()
     if not host.has_spool or not (config.database or config.forward_dir):
         raise SkipError("this host sends no records on")
-    alone = _runs_in_job(host) or host.has_gpus is False  # no Epilog starts a flush here
-    if not _has_systemd():
-        raise SkipError("systemd does not run here" + "; have cron run gpu-accounting flush" * alone)
+    alone = host.runs_in_job or host.has_gpus is False  # no Epilog starts a flush here
+    if not has_systemd():
+        if cron_flushes():
+            yield ok("cron runs gpu-accounting flush")
+        elif host.has_gpus is False:
+            yield warning("neither systemd nor cron runs a flush, so nothing collects records", CRON_REMEDY)
+        else:
+            raise SkipError("systemd does not run here")
+        return
     yield from _running(
         _TIMER, "nothing delivers records" if alone else "what an outage holds up waits for the next GPU job"
     )
@@ -67,9 +81,9 @@ def watcher(host: Host) -> Results:
         raise SkipError("watch = no")
     host.need_slurm()
     otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
-    if not _runs_in_job(host):
+    if not host.runs_in_job:
         yield ok("a Prolog starts it when it is needed")
-    elif _has_systemd():
+    elif has_systemd():
         yield from _running(_WATCHER, otherwise)
         yield ok(f"{_WATCHER} is active")
     else:

@@ -6,8 +6,18 @@ import os
 import re
 from shlex import quote
 
+from gpu_accounting.admin.doctor import services
 from gpu_accounting.admin.doctor.host import Host, Slurm
-from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
+from gpu_accounting.admin.doctor.results import (
+    Result,
+    Results,
+    SkipError,
+    Status,
+    critical,
+    ok,
+    unknown,
+    warning,
+)
 from gpu_accounting.admin.doctor.scripts import (
     FRONT,
     HOOKS,
@@ -171,12 +181,18 @@ def hook_timeout(host: Host) -> Results:
 def prolog_flags(host: Host) -> Results:
     slurm = host.need_slurm()
     flags = slurm.get("PrologFlags")
-    if not _IMPLY_ALLOC.intersection(slurm.words("PrologFlags")):
+    sends = host.has_gpus is not False and (host.config.database or host.config.forward_dir)
+    if sends and host.runs_in_job and not services.has_systemd() and not services.cron_flushes():
         yield warning(
-            "without PrologFlags=Alloc a Prolog waits for the node's first step, so energy starts late",
-            slurm.edit(f"set PrologFlags={flags + ',' if flags else ''}Alloc"),
+            "under PrologFlags=RunInJob an Epilog starts no flush, and neither systemd nor cron runs one",
+            services.CRON_REMEDY,
         )
-    yield ok(f"PrologFlags={flags} runs the Prolog at allocation")
+    if _IMPLY_ALLOC.intersection(slurm.words("PrologFlags")):
+        yield ok(f"PrologFlags={flags} runs the Prolog at allocation")
+    else:  # no fault, and to add it under running jobs would keep them from starting steps
+        change = slurm.edit(f"set PrologFlags={flags + ',' if flags else ''}Alloc")
+        found = "without Alloc, energy counts only from a node's first step"
+        yield Result(Status.OK, found, f"while no job runs: {change}")
 
 
 def storage(host: Host) -> Results:
