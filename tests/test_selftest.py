@@ -115,6 +115,7 @@ def test_a_driver_that_overstates_memory_is_a_failure(node):
     assert "peak - context 1024 MiB 1280 MiB 992-1056 MiB FAILED" in words(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_driver_that_fails_is_a_failure_and_not_merely_unchecked(node):
     node.fit(Gpu(accounting=True)).fail("nvmlDeviceGetAccountingStats", 999)
     done = selftest(node, *QUICK)
@@ -136,12 +137,14 @@ def test_with_accounting_off_the_rest_is_checked(node):
     assert {("50 % duty", "busy"), ("200 short", "all")} <= having(done, "unchecked")
 
 
+@pytest.mark.slow
 def test_a_gpu_without_accounting_is_not_a_failure(node):
     node.fit(Gpu(accounting=None))
     done = selftest(node, *QUICK, "--enable-accounting")
     assert (done.returncode, "does not measure it" in words(done.stdout)) == (4, True)
 
 
+@pytest.mark.slow
 def test_of_a_mig_gpu_it_takes_a_free_slice(node):
     slices = [MigSlice(), MigSlice(memory_mib=2048)]
     node.fit(Gpu(mig_slices=slices)).add_process(0, pid=4242, running=True, mig_slice=0)
@@ -151,6 +154,7 @@ def test_of_a_mig_gpu_it_takes_a_free_slice(node):
     assert ("512 MiB", "peak - context") in having(done, "unchecked")
 
 
+@pytest.mark.slow
 def test_in_exclusive_mode_processes_at_once_are_left_out(node):
     node.fit(Gpu(accounting=True))
     done = selftest(node, *QUICK, "--only", "together", CUDA_STANDIN_COMPUTE_MODE="3")
@@ -171,6 +175,7 @@ def test_a_gpu_in_use_is_refused_untouched_and_a_free_one_is_taken(node):
     assert (len(changes(driver)), driver.accounting(1)) == (2, False)
 
 
+@pytest.mark.slow
 def test_it_leaves_when_another_process_comes(node):
     driver = node.fit(Gpu())
     with start(node, "--only", "duty", "--enable-accounting") as child:
@@ -194,6 +199,7 @@ def test_a_signal_ends_even_hanging_loads_and_restores_the_mode(node, number):
     assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
 
 
+@pytest.mark.slow
 def test_loads_do_not_outlive_a_selftest_that_is_killed(node):
     node.fit(Gpu(accounting=True))
     with start(node, "--only", "duty", "--seconds", "300") as child:
@@ -209,6 +215,7 @@ def impatient(node, patch, *options, **variables):
     return subprocess.run(command, env={**node.environment, **variables}, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_load_that_hangs_is_given_up(node):
     driver = node.fit(Gpu())
     patch = "from gpu_accounting.admin.selftest import load; load.GRACE_SECONDS = 0.2"
@@ -216,6 +223,7 @@ def test_a_load_that_hangs_is_given_up(node):
     assert (done.returncode, "CUDA does not answer" in done.stderr, driver.accounting(0)) == (3, True, False)
 
 
+@pytest.mark.slow
 def test_the_mode_is_restored_when_the_driver_obeys_and_then_hangs(node):
     driver = node.fit(Gpu())
     driver.hang("nvmlDeviceGetComputeRunningProcesses")  # asked right after the mode is set
@@ -236,6 +244,7 @@ def test_the_mode_is_restored_when_the_driver_obeys_and_then_hangs(node):
         ({"CUDA_STANDIN_OTHER_GPU": "1"}, "CUDA does not list GPU-"),
     ],
 )
+@pytest.mark.slow
 def test_a_load_that_cannot_start_says_why_and_restores_the_mode(node, variables, message):
     driver = node.fit(Gpu(), Gpu())
     done = selftest(node, "--enable-accounting", **variables)
@@ -243,6 +252,7 @@ def test_a_load_that_cannot_start_says_why_and_restores_the_mode(node, variables
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_what_was_measured_before_a_failure_is_shown_and_saved(node):
     node.fit(Gpu(accounting=True))
     done = selftest(node, *QUICK, "--save", "saved.json", CUDA_STANDIN_FAIL="cuMemFree_v2:700")
@@ -266,6 +276,7 @@ def test_what_was_measured_before_a_failure_is_shown_and_saved(node):
         ("cuMemAlloc_v2", "cuMemAlloc", "libcuda has no cuMemAlloc"),
     ],
 )
+@pytest.mark.slow
 def test_the_stand_in_refuses_a_load_that_misuses_cuda(node, old, new, message):
     node.fit(Gpu())
     source = Path(load.__file__).read_text()
