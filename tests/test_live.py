@@ -11,15 +11,8 @@ import sys
 import pytest
 from harness.standin import Gpu, MigSlice
 
-from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
-from gpu_accounting.formats import scontrol
-from gpu_accounting.node import reading
-from gpu_accounting.node.reading import NO_JOB, Holder, Now, Reading
-from gpu_accounting.report.live import job_view, node_view
-from gpu_accounting.report.live.slurm import Job
-
 from .support import sacct, slurmctld
-from .support.samples import run
+from .support.host import BIN
 from .support.slurmctld import job
 
 IN_JOB = {"SLURM_JOB_ID": "7"}
@@ -159,17 +152,16 @@ def test_a_gpu_that_hangs_or_is_lost_costs_its_own_row_until_it_is_back(n1):
     slurmctld.install(n1, job(7, TWO))
     with watching(n1, "--format=json", patience=0.5, **IN_JOB) as process:
         until(process, [80, 0])
-        for function in ("nvmlDeviceGetUtilizationRates", "nvmlDeviceGetHandleByIndex"):
+        for function, others in (("nvmlDeviceGetUtilizationRates", 1), ("nvmlDeviceGetHandleByIndex", 2)):
             n1.driver.hang(function, gpu=1)
             hung = until(process, [80, None])[1]
             assert (hung["uuid"], hung["notes"]) == (n1.driver.gpus[1].uuid, ["timeout"])
             n1.driver.forget_calls()
             for _ in range(5):
                 until(process, [80, None])
-            # It is not asked again, or threads would pile up: a frame makes one such call, for GPU 0.
+            # It is not asked again, or threads would pile up: a frame makes the call only for other GPUs.
             calls = n1.driver.calls()
-            assert calls.count("nvmlDeviceGetUtilizationRates") <= calls.count("nvmlDeviceGetPowerUsage") + 1
-            assert calls.count("nvmlDeviceGetPowerUsage") <= calls.count("nvmlDeviceGetCount") + 1
+            assert calls.count(function) <= others * (calls.count("nvmlDeviceGetCount") + 1)
             n1.driver.heal()
             until(process, [80, 0])
         n1.driver.lose(0)
@@ -247,6 +239,24 @@ def test_a_job_reports_on_itself_without_sacct_and_names_the_node_it_cannot_reac
     assert (done.returncode, "no more steps; check that srun --jobid=7" in done.stderr) == (3, True)
 
 
+def test_a_step_is_tried_again_in_other_words_and_without_a_node_that_is_away(n1):
+    slurmctld.install(n1, job(7, nodes="n[2-3]"))
+    (n1.directory / "bin/srun").write_text(
+        f"""#!/bin/sh
+case "$*" in
+*--gres=gpu:1*) echo >&2 'srun: error: Invalid generic resource (gres) specification' ;;
+*--nodes=2*) echo >&2 'srun: error: Task launch for StepId=7.1 failed on node n2: Communication' ;;
+*) SLURMD_NODENAME=n3 exec {BIN}/gpu-report --serve-readings ;;
+esac
+"""
+    )
+    (n1.directory / "bin/srun").chmod(0o755)
+    done = n1.run("gpu-report", "--live", "--once", "--job", 7, "--format", "json")
+    [entry] = json.loads(done.stdout)["jobs"]
+    assert ([gpu["node"] for gpu in entry["gpus"]], entry["missing_nodes"]) == (["n3"], ["n2"])
+    assert done.stderr.startswith("No reading came from n2: srun: error: Task launch")
+
+
 def test_the_last_task_of_an_array_means_itself_and_a_requeued_job_has_its_earlier_runs(n1):
     sacct.install(
         n1,
@@ -271,45 +281,6 @@ def test_the_report_of_an_ended_job_loads_none_of_this(host):
     assert not [word for word in (".live", "gpu_accounting.node", "pynvml") if word in done.stderr]
 
 
-@pytest.mark.parametrize(
-    ("owners", "expected"),
-    [
-        ([7, 7], (90, 200)),
-        ([7, 8], (None, 100)),
-        ([7, NO_JOB], (None, 100)),
-        ([8], (0, 0)),
-        ([7, None], (None, None)),
-    ],
-)
-def test_a_shard_job_is_shown_only_what_is_its_own(owners, expected):
-    whole = Now(90, 999, 60, 300, tuple(Holder(pid, owner, 100) for pid, owner in enumerate(owners)))
-    assert job_view.theirs(whole, 7, is_mps=False)[:4] == (*expected, 60, None)
-    assert job_view.theirs(whole, 7, is_mps=True)[:4] == (None, None, 60, None)
-
-
-@pytest.mark.parametrize(
-    ("index", "utilization", "owners", "complete", "expected"),
-    [
-        (0, 50, [1234], True, (True, ["1234"], None)),
-        (0, 0, [1234], True, (True, ["1234"], "idle")),
-        (0, 50, [1234, NO_JOB], True, (True, ["1234"], "no_job")),
-        (0, 50, [None], True, (True, ["1234"], None)),
-        (1, 50, [99], True, (True, [], None)),  # PrivateData hides its job
-        (2, 0, [], True, (False, [], None)),
-        (2, 0, [None], True, (False, [], "no_job")),
-        (2, 50, [1234], True, (False, [], "wrong_job")),
-        (2, 50, [99], False, (None, [], None)),
-        (None, None, [1234], True, (True, ["1234"], None)),  # a slice
-    ],
-)
-def test_what_a_nodes_gpu_is_marked_as(index, utilization, owners, complete, expected):
-    now = Now(utilization, holders=tuple(Holder(1, owner, 1) for owner in owners), gres_index=index)
-    held = Job(run().last, 0, {"n1": scontrol.read_gres("gpu:1(IDX:0)")})
-    seen = Reading(Record("", 0, "n1", 0, (GpuRecord(Identity(0), None),)), (now,))
-    [row] = node_view.frame(seen, node_view.Allocations([held], [0, 1], complete)).rows
-    assert (row["allocated"], row["jobs"], row["mark"]) == expected
-
-
 def test_a_node_whose_slurm_gives_only_a_count_of_gpus_in_use(n1):
     nodes = "NodeName=n1 GresUsed=gpu:{}".format
     slurmctld.install(n1, job(7, "gpu:1(IDX:1)"), nodes=nodes(1))
@@ -320,19 +291,3 @@ def test_a_node_whose_slurm_gives_only_a_count_of_gpus_in_use(n1):
     ]
     slurmctld.install(n1, job(7, "gpu:1(IDX:1)"), nodes=nodes(2))
     assert [gpu["allocated"] for gpu in once(n1)["gpus"]] == [None, True, None]
-
-
-def test_long_readings_survive_being_mingled_with_others_and_with_noise():
-    processes = tuple(Process(pid, 1, 2, 3, 4, 5) for pid in range(500))
-    sent = [
-        Reading(
-            Record("", 7, node, 1.5, (GpuRecord(Identity(0), processes),)),
-            (Now(1, holders=(Holder(1, 2, 3),)),),
-        )
-        for node in ("n1", "n2")
-    ]
-    lines = [line for pair in zip(*map(reading.encode, sent)) for line in (*pair, b"from a TaskProlog\n")]
-    assert max(map(len, lines)) < 1024
-    output, decoder = b"".join(lines), reading.Decoder()
-    assert [one for at in range(0, len(output), 999) for one in decoder.feed(output[at : at + 999])] == sent
-    assert reading.Decoder().feed(b"".join(lines[1:])) == sent[1:]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gpu_accounting.core import hostlist
 from gpu_accounting.node.reading import Decoder, Question, Reading
@@ -45,6 +46,7 @@ class Feed:
         self.asked = 0
         self._question = json.dumps(question).encode() + b"\n"
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._said_before = ""
         self._decoder = Decoder()
         self._start()
 
@@ -54,7 +56,7 @@ class Feed:
     def _reap(self) -> None:
         raise NotImplementedError
 
-    def _can_retry(self) -> bool:
+    def _prepare_retry(self) -> bool:
         return False
 
     def _start(self) -> None:
@@ -91,15 +93,18 @@ class Feed:
                 self.awaited.discard(reading.record.node)
         if not output:
             self.close()
-            if self._can_retry():
+            if self._prepare_retry():
                 self._errors.truncate(0)
                 self._errors.seek(0)
                 self._start()
 
+    def _said(self) -> str:
+        self._errors.flush()
+        return os.pread(self._errors.fileno(), 2**16, 0).decode(errors="replace").strip()
+
     @property
     def complaint(self) -> str:
-        self._errors.flush()
-        lines = os.pread(self._errors.fileno(), 2**16, 0).decode(errors="replace").strip().splitlines()
+        lines = (self._said() or self._said_before).splitlines()
         return lines[0 if lines[0].startswith("srun: error") else -1] if lines else ""
 
     def close(self) -> None:
@@ -142,24 +147,30 @@ class Local(Feed):
 
 
 class Step(Feed):
-    """A step of the job. `requests` are ways to ask for its GPUs, to be tried until Slurm takes one."""
+    """A step of the job. `requests` gives ways to ask for its GPUs on so many nodes, to be tried in turn."""
 
     _srun: subprocess.Popen[bytes] | None = None
 
     def __init__(
-        self, nodes: Sequence[str], question: Question, job: Sequence[str], requests: Sequence[str]
+        self,
+        nodes: Sequence[str],
+        question: Question,
+        job: Sequence[str],
+        requests: Callable[[int], list[str]],
     ) -> None:
-        self._job, self._requests = job, list(requests)
+        self._job, self._reachable, self._requests = job, set(nodes), requests
+        self._refusals = 0
         super().__init__(nodes, question)
 
     def _spawn(self, stdin: int, stdout: int) -> None:
-        count = len(self.nodes)
-        where = [f"--nodelist={hostlist.fold(self.nodes)}", f"--nodes={count}", f"--ntasks={count}"]
+        count = len(self._reachable)
+        request = self._requests(count)[self._refusals]
+        where = [f"--nodelist={hostlist.fold(self._reachable)}", f"--nodes={count}", f"--ntasks={count}"]
         # The nodes may have the command where this host has it, or only elsewhere on PATH.
         script = 'PATH="$0:$PATH"; exec gpu-report --serve-readings'
         beside = os.path.dirname(os.path.abspath(sys.argv[0]))
         self._srun = subprocess.Popen(
-            ["srun", *self._job, *_STEP, *where, self._requests.pop(0), "/bin/sh", "-c", script, beside],
+            ["srun", *self._job, *_STEP, *where, request, "/bin/sh", "-c", script, beside],
             env=slurm.environment(),
             stdin=stdin,
             stdout=stdout,
@@ -167,8 +178,18 @@ class Step(Feed):
             start_new_session=True,  # Ctrl-C would have it kill the step
         )
 
-    def _can_retry(self) -> bool:
-        return bool(self._requests) and self.asked <= 1 and "gres" in self.complaint.lower()
+    def _prepare_retry(self) -> bool:
+        if self.asked > 1:
+            return False
+        said = self._said()
+        # One node that cannot be reached fails the whole step.
+        if failed := self._reachable.intersection(re.findall(r"failed on node (\S+):", said)):
+            self._reachable -= failed
+            self.awaited -= failed
+            self._said_before = said
+            return bool(self._reachable)
+        self._refusals += 1
+        return "gres" in said.lower() and self._refusals < len(self._requests(len(self._reachable)))
 
     def _reap(self) -> None:
         if self._srun is None:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpu_accounting.core import hostlist
@@ -128,7 +129,7 @@ class Follower:
                 alike.setdefault(tuple(item._replace(indexes=None) for item in held), []).append(node)
         for held, nodes in alike.items():
             question = self._question(nodes, inside=True)
-            self.feeds.append(feeds.Step(nodes, question, _naming(job.row), _requests(held, len(nodes))))
+            self.feeds.append(feeds.Step(nodes, question, _naming(job.row), partial(_requests, held)))
         if not self.feeds:
             self.refusal = self._not_yours()
 

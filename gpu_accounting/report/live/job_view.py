@@ -44,8 +44,8 @@ def frames(
         while followers:
             began = time.monotonic()
             feeds.collect([feed for follower in followers for feed in follower.feeds])
-            if began - checked >= _RECHECK_SECONDS or any(map(_is_cut_off, followers)):
-                checked = began
+            if time.monotonic() - checked >= _RECHECK_SECONDS or any(map(_is_cut_off, followers)):
+                checked = time.monotonic()
                 followers = _still_running(followers, remarks, stack)
             sights = [follower.sight() for follower in followers]
             hopeless = first or all(map(_is_cut_off, followers))

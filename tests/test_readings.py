@@ -1,0 +1,67 @@
+"""What a live view makes of a reading, and how readings travel."""
+
+import pytest
+
+from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
+from gpu_accounting.formats import scontrol
+from gpu_accounting.node import reading
+from gpu_accounting.node.reading import NO_JOB, Holder, Now, Reading
+from gpu_accounting.report.live import job_view, node_view
+from gpu_accounting.report.live.slurm import Job
+
+from .support.samples import run
+
+
+@pytest.mark.parametrize(
+    ("owners", "expected"),
+    [
+        ([7, 7], (90, 200)),
+        ([7, 8], (None, 100)),
+        ([7, NO_JOB], (None, 100)),
+        ([8], (0, 0)),
+        ([7, None], (None, None)),
+    ],
+)
+def test_a_shard_job_is_shown_only_what_is_its_own(owners, expected):
+    whole = Now(90, 999, 60, 300, tuple(Holder(pid, owner, 100) for pid, owner in enumerate(owners)))
+    assert job_view.theirs(whole, 7, is_mps=False)[:4] == (*expected, 60, None)
+    assert job_view.theirs(whole, 7, is_mps=True)[:4] == (None, None, 60, None)
+
+
+@pytest.mark.parametrize(
+    ("index", "utilization", "owners", "complete", "expected"),
+    [
+        (0, 50, [1234], True, (True, ["1234"], None)),
+        (0, 0, [1234], True, (True, ["1234"], "idle")),
+        (0, 50, [1234, NO_JOB], True, (True, ["1234"], "no_job")),
+        (0, 50, [None], True, (True, ["1234"], None)),
+        (1, 50, [99], True, (True, [], None)),  # PrivateData hides its job
+        (2, 0, [], True, (False, [], None)),
+        (2, 0, [None], True, (False, [], "no_job")),
+        (2, 50, [1234], True, (False, [], "wrong_job")),
+        (2, 50, [99], False, (None, [], None)),
+        (None, None, [1234], True, (True, ["1234"], None)),  # a slice
+    ],
+)
+def test_what_a_nodes_gpu_is_marked_as(index, utilization, owners, complete, expected):
+    now = Now(utilization, holders=tuple(Holder(1, owner, 1) for owner in owners), gres_index=index)
+    held = Job(run().last, 0, {"n1": scontrol.read_gres("gpu:1(IDX:0)")})
+    seen = Reading(Record("", 0, "n1", 0, (GpuRecord(Identity(0), None),)), (now,))
+    [row] = node_view.frame(seen, node_view.Allocations([held], [0, 1], complete)).rows
+    assert (row["allocated"], row["jobs"], row["mark"]) == expected
+
+
+def test_long_readings_survive_being_mingled_with_others_and_with_noise():
+    processes = tuple(Process(pid, 1, 2, 3, 4, 5) for pid in range(500))
+    sent = [
+        Reading(
+            Record("", 7, node, 1.5, (GpuRecord(Identity(0), processes),)),
+            (Now(1, holders=(Holder(1, 2, 3),)),),
+        )
+        for node in ("n1", "n2")
+    ]
+    lines = [line for pair in zip(*map(reading.encode, sent)) for line in (*pair, b"from a TaskProlog\n")]
+    assert max(map(len, lines)) < 1024
+    output, decoder = b"".join(lines), reading.Decoder()
+    assert [one for at in range(0, len(output), 999) for one in decoder.feed(output[at : at + 999])] == sent
+    assert reading.Decoder().feed(b"".join(lines[1:])) == sent[1:]
