@@ -1,6 +1,7 @@
 """What a live view makes of a reading, and how readings travel."""
 
 import pytest
+from harness.standin import Gpu
 
 from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
 from gpu_accounting.formats import scontrol
@@ -9,6 +10,7 @@ from gpu_accounting.node.reading import NO_JOB, Holder, Now, Reading
 from gpu_accounting.report.live import job_view, node_view
 from gpu_accounting.report.live.slurm import Job
 
+from .support import slurmctld
 from .support.samples import run
 
 
@@ -65,3 +67,11 @@ def test_long_readings_survive_being_mingled_with_others_and_with_noise():
     output, decoder = b"".join(lines), reading.Decoder()
     assert [one for at in range(0, len(output), 999) for one in decoder.feed(output[at : at + 999])] == sent
     assert reading.Decoder().feed(b"".join(lines[1:])) == sent[1:]
+
+
+@pytest.mark.parametrize(("gres", "promised"), [("gpu:1(IDX:0)", True), ("shard:2(2/4)", False)])
+def test_energy_is_promised_only_to_a_job_that_will_have_it(node, gres, promised):
+    node.fit(Gpu(accounting=True))
+    slurmctld.install(node, slurmctld.job(7, gres))
+    done = node.run("gpu-report", "--job", 7, SLURM_JOB_ID="7", SLURMD_NODENAME="n1")
+    assert (done.returncode, "Its energy is recorded" in done.stdout) == (0, promised)

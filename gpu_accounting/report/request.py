@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.runs import Run
@@ -94,7 +95,7 @@ class Request:
             remarks += self.so_far.remarks
             remarks += [
                 f"Job {one.run.last.label} is still running, so these are its figures so far."
-                + " Its energy is recorded when it ends." * (one.totals.energy_joules is None)
+                + " Its energy is recorded when it ends." * _awaits_energy(one)
                 for one in self.so_far.summaries
                 if one.has_record
             ]
@@ -268,6 +269,11 @@ class Request:
             [],
             has_figures,
         )
+
+
+def _awaits_energy(summary: Summary) -> bool:
+    never = {notes.SHARED, notes.MIG, notes.UNSUPPORTED}
+    return summary.totals.energy_joules is None and never.isdisjoint(summary.totals.notes)
 
 
 def _sortable(row: Cells, key: str) -> Any:
