@@ -9,7 +9,7 @@ import pytest
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.formats import styles
-from gpu_accounting.store import arrivals, schema
+from gpu_accounting.store import arrivals, health, schema
 from gpu_accounting.store.database import connect
 from gpu_accounting.store.flush import Flush
 
@@ -48,7 +48,7 @@ def add_ledger(db):
 
 def job(db, job_id, hours_ago, nodes="n1", reported=(), gpu=None, **columns):
     """A run of 1,000 s with a GPU on each node, and with the records of the nodes that `reported`."""
-    end = round(time.time() - hours_ago * HOUR)
+    end = int(time.time() - hours_ago * HOUR) - 1
     times = {"start": end - 1000, "end": end}
     count = len(samples.run(nodes=nodes).nodes)
     run = samples.run(job_id=job_id, nodes=nodes, gpus=count, **times)
@@ -263,6 +263,13 @@ def test_a_record_whose_job_still_runs_may_wait_for_days(doctor, db):
     doctor.finds("spool", "ok", "1 record waiting")
     age(spool.path(outcome.entry), 8 * 24 * HOUR)
     doctor.finds("spool", "warning", outcome.reason, "sacctmgr show runawayjobs")
+
+
+def test_the_server_ends_a_slow_query(doctor, db, monkeypatch):
+    db.sql("RENAME TABLE tres_table TO quick")
+    db.sql("CREATE VIEW tres_table AS SELECT * FROM quick WHERE NOT SLEEP(60)")
+    monkeypatch.setattr(health, "STATEMENT_SECONDS", 0.5)
+    doctor.finds("coverage", "unknown", "the server ended a slow query", "ANALYZE TABLE `lab_job_table`")
 
 
 def test_nodes_leave_the_clusters_coverage_to_other_hosts(doctor, db):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -19,16 +20,8 @@ _COLUMNS = sa.text(
     "SELECT column_name AS name, privileges AS allowed FROM information_schema.columns"
     " WHERE table_schema = DATABASE() AND table_name = :name"
 )
-# As in sql/grant-ledger.sql. Of Slurm's tables, these columns are enough.
-_LEDGER_GRANTS = {
-    **{table.name: ("SELECT", "INSERT", "UPDATE") for table in (schema.runs, schema.sources)},
-    **{
-        table.name: ("SELECT", "INSERT", "DELETE")
-        for table in (schema.nodes, schema.devices, schema.processes)
-    },
-    schema.versions.name: ("SELECT",),
-}
-_NAME_COLUMNS = {"qos_table": ("id", "name"), "{cluster}_assoc_table": ("id_assoc", "user")}
+_GRANT = re.compile(r"(?m)^GRANT (.+) ON \w+\.`?(\w+)")
+_PRIVILEGE = re.compile(r"(\w+)(?: \([^)]*\))?")
 
 
 @contextlib.contextmanager
@@ -42,7 +35,6 @@ def examine(config: Config, cluster: str | None) -> Iterator[Health]:
 
 
 class Health:
-    LEDGER_VERSION = len(schema.STEPS)
     VERSION_TABLE = schema.versions.name
 
     def __init__(self, database: Database, cluster: str | None) -> None:
@@ -116,29 +108,28 @@ class Health:
     def has_snapshot_isolation(self) -> bool:
         return self._database.has_snapshot_isolation()
 
-    def ledger_version(self) -> int:
-        """0 if none is in sight. Raises LedgerVersionError if it is not this release's."""
-        return self.LEDGER_VERSION if schema.is_there(self._database) else 0
+    def ledger_versions(self) -> tuple[int, int]:
+        """The ledger's, or 0 if none is in sight, and this release's. Raises LedgerVersionError if later."""
+        return schema.version(self._database), len(schema.STEPS)
 
-    def sees_ledger_tables(self) -> bool:
-        return not _LEDGER_GRANTS.keys().isdisjoint(self._database.tables())
+    def sees_ledger(self) -> bool:
+        return not {schema.versions.name, schema.runs.name}.isdisjoint(self._database.tables())
 
-    def lacking_ledger_grants(self) -> dict[str, str]:
-        """For each table, the privileges to grant."""
+    def lacking_grants(self, statements: str) -> dict[str, str]:
+        """For each table in one of sql/'s grant files, the privileges there that this login lacks."""
         lacking = {}
-        for pattern, names in _NAME_COLUMNS.items():
-            table = pattern.format(cluster=self._cluster)
-            if not all("SELECT" in self._columns(table).get(name, ()) for name in names):
-                lacking[table] = f"SELECT ({', '.join(f'`{name}`' for name in names)})"
-        for table, needed in _LEDGER_GRANTS.items():
-            if absent := [privilege for privilege in needed if not self._may(privilege, table)]:
+        for privileges, example in _GRANT.findall(statements):
+            table = example.replace("mycluster", self._cluster)
+            wanted = (match[0] for match in _PRIVILEGE.finditer(privileges))
+            if absent := [privilege for privilege in wanted if not self._may(privilege, table)]:
                 lacking[table] = ", ".join(absent)
         return lacking
 
     def _may(self, privilege: str, table: str) -> bool:
+        verb, *names = re.findall(r"\w+", privilege)
         columns = self._columns(table)
-        if privilege != "DELETE" or not columns:
-            return bool(columns) and all(privilege in allowed for allowed in columns.values())
+        if verb != "DELETE" or not columns:
+            return bool(columns) and all(verb in columns.get(name, ()) for name in names or columns)
         try:  # no column has this privilege. EXPLAIN needs it, and runs nothing
             self._database.execute(f"EXPLAIN DELETE FROM {table} WHERE 0").all()
         except StatementError as error:

@@ -15,10 +15,12 @@ from gpu_accounting.admin.doctor.database import connected
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, counted, critical, ok, warning
 from gpu_accounting.core import hostlist, notes
+from gpu_accounting.core.errors import SourceError
 from gpu_accounting.report import units
 
 if TYPE_CHECKING:
     from gpu_accounting.store.arrivals import Arrival
+    from gpu_accounting.store.health import Health
 
 # An open step holds a record for ten minutes, and the timer takes up to seven.
 SETTLE_SECONDS = 20 * 60
@@ -40,6 +42,18 @@ def _owed(host: Host) -> _Owed:
     health = connected(host)
     if host.is_node and not host.is_server and not host.config.forward_dir and not host.options.by_name:
         raise SkipError("it is the same on every node, so run doctor on another host, or ask with --only")
+    try:
+        return _read(host, health)
+    except SourceError as error:
+        if "was interrupted" not in str(error):
+            raise
+        # After a restore or a bulk load, the server takes a large table for a small one, and scans it.
+        raise SourceError(
+            f"the server ended a slow query; ANALYZE TABLE `{health.job_table}`, or fewer --hours"
+        ) from error
+
+
+def _read(host: Host, health: Health) -> _Owed:
     if health.lacking_columns() != []:
         raise SkipError("the job table cannot be read")
     arrivals = health.arrivals(host.config.format)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gpu_accounting.admin.doctor import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
+from gpu_accounting.admin.install import package
 from gpu_accounting.core.errors import NewerFormatError, SourceError
 from gpu_accounting.node import slurmconf
 
@@ -108,12 +109,18 @@ def grants(host: Host) -> Results:
 def ledger(host: Host) -> Results:
     health = connected(host)
     try:
-        version = health.ledger_version()
+        version, ours = health.ledger_versions()
     except NewerFormatError as error:
         cause, _, remedy = str(error).rpartition("; ")
-        yield warning(f"{cause}, and this release's is {health.LEDGER_VERSION}, so records wait", remedy)
+        yield warning(f"{cause}, from a later release, so records wait", remedy)
         return
-    if not version and not health.sees_ledger_tables():
+    if 0 < version < ours:
+        yield warning(
+            f"the ledger is version {version}, and has no room for all that version {ours} keeps",
+            "gpu-accounting init-db; gpu-accounting install --print ledger-grant",
+        )
+        return
+    if not version and not health.sees_ledger():
         if host.config.format != "none":
             raise SkipError("this login sees none, and none is needed")
         yield warning(
@@ -122,7 +129,7 @@ def ledger(host: Host) -> Results:
         )
         return
     if health.is_mysql and not _only_reports(host, health):
-        for table, privileges in health.lacking_ledger_grants().items():
+        for table, privileges in health.lacking_grants(package.shipped("sql/grant-ledger.sql")).items():
             yield warning(
                 f"this login lacks {privileges} on {table}, so the ledger is not kept up in full",
                 health.grant(privileges, table),
