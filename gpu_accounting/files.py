@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import stat
@@ -40,13 +41,15 @@ def read(path: str) -> bytes:
         os.close(descriptor)
 
 
-def write(path: str, data: bytes, *, durable: bool = False) -> None:
+def write(path: str, data: bytes, *, durable: bool = False, mode: int | None = None) -> None:
     """Replace a file at once. A durable one also outlives a power cut."""
     directory = os.path.dirname(path)
     temporary = os.path.join(directory, TEMPORARY + os.urandom(8).hex())
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -60,6 +63,19 @@ def write(path: str, data: bytes, *, durable: bool = False) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def claim(directory: str) -> int | None:
+    """Lock a directory until the descriptor is closed. None if another process has."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if not isinstance(error, BlockingIOError):
+            raise
+        return None
+    return descriptor
 
 
 def remove(path: str) -> None:

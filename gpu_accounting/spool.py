@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpu_accounting import files
 from gpu_accounting.core import record as records
-from gpu_accounting.core.record import Record
+from gpu_accounting.core.record import FINAL, INTERIM, Record
 
 WAITING = "waiting"
 DELIVERED = "delivered"
 ASIDE = "aside"
 _REASONS = "reasons"
 
-NAME = r"[\w%-]*\.\d+\.\d+\.[\w%-]+\.json"  # what name_of gives
+NAME = r"[\w%-]*\.\d+\.\d+\.[\w%-]+(?:\.node_lost|\.interim)?\.json"  # what name_of gives
 WAITING_LIMIT = 20_000
 ASIDE_LIMIT = 10_000
 KEEP_DELIVERED_SECONDS = 15 * 60
@@ -36,8 +36,18 @@ class Entry(NamedTuple):
 
 def name_of(record: Record) -> str:
     """The same for two Epilogs of one run, where Slurm tells hooks which run it is."""
-    run = record.sluid or record.start or round(record.epilog_at * 1000)
-    return f"{files.safe_name(record.cluster)}.{record.job_id}.{run}.{files.safe_name(record.node)}.json"
+    moment, kind = (
+        (record.epilog_at, "") if record.kind == FINAL else (record.prolog_at or 0, f".{record.kind}")
+    )
+    run = record.sluid or record.start or round(moment * 1000)
+    return (
+        f"{files.safe_name(record.cluster)}.{record.job_id}.{run}.{files.safe_name(record.node)}{kind}.json"
+    )
+
+
+def is_interim(name: str) -> bool:
+    """A run has one interim record at most, which the next replaces, and which is not kept once delivered."""
+    return name.endswith(f".{INTERIM}.json")
 
 
 class Spool:
@@ -61,7 +71,9 @@ class Spool:
     def add_file(self, name: str, data: bytes) -> None:
         """Queue a record, unless the spool has it already."""
         self.prepare()
-        if any(os.path.lexists(self.path(Entry(shelf, name))) for shelf in (WAITING, DELIVERED)):
+        if not is_interim(name) and any(
+            os.path.lexists(self.path(Entry(shelf, name))) for shelf in (WAITING, DELIVERED)
+        ):
             return
         if len(os.listdir(os.path.join(self.directory, WAITING))) >= WAITING_LIMIT:
             raise OSError(errno.EDQUOT, f"{WAITING_LIMIT} records wait already", self.directory)
@@ -86,6 +98,8 @@ class Spool:
             files.write(self.path(Entry(_REASONS, entry.name)), reason.encode(errors="replace"))
 
     def mark_delivered(self, entry: Entry) -> None:
+        if is_interim(entry.name):
+            return
         with contextlib.suppress(FileNotFoundError):
             os.utime(self.path(entry))
         self.move(entry, DELIVERED)
@@ -133,20 +147,27 @@ class Spool:
 
     def claim(self) -> int | None:
         """Become the host's one detached flush, until the descriptor is closed. None if there is one."""
-        descriptor = os.open(os.path.join(self.directory, WAITING), os.O_RDONLY | os.O_DIRECTORY)
+        waiting = os.path.join(self.directory, WAITING)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return None
-        except OSError:
-            pass  # a file system without locks: several flushes are wasteful, but safe
-        return descriptor
+            return files.claim(waiting)
+        except OSError:  # a file system without locks: several flushes are wasteful, but safe
+            return os.open(waiting, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def run_directory() -> str:
+    return os.environ.get("GPU_ACCOUNTING_RUN_DIR") or "/run/gpu-accounting"
 
 
 def spools(state_dir: str) -> tuple[Spool, Spool]:
     """The spool, and the one in memory that takes records while its disk is full or read-only."""
-    run_dir = os.environ.get("GPU_ACCOUNTING_RUN_DIR") or "/run/gpu-accounting"
-    return Spool(state_dir), Spool(
-        os.path.join(run_dir, files.safe_name(state_dir.strip("/").replace("/", "-")))
-    )
+    overflow = files.safe_name(state_dir.strip("/").replace("/", "-"))
+    return Spool(state_dir), Spool(os.path.join(run_directory(), overflow))
+
+
+def keep(state_dir: str, record: Record, warn: Callable[[str], None] = lambda _: None) -> None:
+    spool, overflow = spools(state_dir)
+    try:
+        spool.add(record)
+    except OSError as error:
+        warn(f"cannot spool the record: {error}; trying {overflow.directory}")
+        overflow.add(record)

@@ -120,3 +120,34 @@ SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos
 FROM gpu_run;
 
 REPLACE INTO gpu_ledger_version (version) VALUES (1);
+
+ALTER TABLE gpu_device ADD COLUMN sm_activity DOUBLE;
+
+ALTER TABLE gpu_device ADD COLUMN tensor_activity DOUBLE;
+
+ALTER TABLE gpu_device ADD COLUMN longest_idle_seconds BIGINT;
+
+ALTER TABLE gpu_device ADD COLUMN activity TEXT;
+
+ALTER TABLE gpu_process ADD COLUMN step VARCHAR(32);
+
+CREATE TABLE IF NOT EXISTS gpu_interim (
+    cluster VARCHAR(128) NOT NULL,
+    id_job BIGINT NOT NULL,
+    time_submit BIGINT NOT NULL,
+    node VARCHAR(128) NOT NULL,
+    time_taken BIGINT NOT NULL,
+    idle_seconds BIGINT,
+    milligpus BIGINT,
+    gpu_ms BIGINT,
+    measured_ms BIGINT NOT NULL,
+    busy_ms BIGINT,
+    peak_memory_mib BIGINT,
+    peak_memory_upper_mib BIGINT,
+    energy_joules BIGINT,
+    notes VARCHAR(1024) NOT NULL,
+    record MEDIUMTEXT NOT NULL,
+    PRIMARY KEY (cluster, id_job, time_submit, node)
+) ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_general_ci;
+
+REPLACE INTO gpu_ledger_version (version) VALUES (2);

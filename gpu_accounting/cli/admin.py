@@ -57,6 +57,8 @@ def run(enable_accounting: bool, processes: bool, words: tuple[str, ...]) -> int
 def flush(status: bool, retry: bool, config_path: str | None) -> int:
     """Try once to deliver each record in this host's spool."""
     from gpu_accounting.admin import backlog
+    from gpu_accounting.node.watch import ORDERS
+    from gpu_accounting.node.watch.checkpoints import Checkpoints
     from gpu_accounting.spool import ASIDE, DELIVERED, WAITING
 
     if status and retry:
@@ -68,6 +70,11 @@ def flush(status: bool, retry: bool, config_path: str | None) -> int:
     if status:
         print(backlog.describe(config))
     else:
+        if os.path.isdir(os.path.join(config.state_dir, ORDERS)):
+            try:
+                Checkpoints(config.state_dir).recover()
+            except OSError as error:
+                shell.warn(f"cannot look for runs that a crash cut short: {error.strerror}")
         outcomes = backlog.flush(config, retry, shell.warn)
         for (shelf, reason), count in Counter((o.shelf, o.reason) for o in outcomes if o.reason).items():
             verb = {WAITING: "waiting", ASIDE: "set aside", DELIVERED: "not checked again"}[shelf]
@@ -115,6 +122,8 @@ def repair(days: float, clusters: str, config_path: str | None) -> int:
     print(
         f"{done.rebuilt} comments rebuilt, {done.copied} runs copied from their comments,"
         f" {done.unreported} entered as never reported"
+        + f", {done.lost} lost nodes counted by their last interim records"
+        * bool(done.lost)
     )
     return os.EX_TEMPFAIL if done.problems else 0
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gpu_accounting.core.record import Process
+from gpu_accounting.core import notes
+from gpu_accounting.core.record import Figures, Process
 
 # Slurm's times are whole seconds, and the clocks that we compare agree no better than that.
 _CLOCK_GRAIN_US = 1_000_000
@@ -46,12 +47,16 @@ def may_be_of_run(process: Process, start: float) -> bool:
 
 
 def alive_ms(processes: Iterable[Process]) -> int:
-    """For how long at least one of the processes lived."""
-    total_us = reached = 0
+    return alive_us(processes) // 1000
+
+
+def alive_us(processes: Iterable[Process], reached: int = 0) -> int:
+    """For how long at least one of the processes lived, after the moment `reached`."""
+    total_us = 0
     for process in sorted(processes, key=lambda process: process.start_us):
         total_us += max(0, process.end_us - max(reached, process.start_us))
         reached = max(reached, process.end_us)
-    return total_us // 1000
+    return total_us
 
 
 def busy_ms(processes: Sequence[Process], held_ms: int) -> int | None:
@@ -80,3 +85,25 @@ def peak_memory_upper_mib(processes: Sequence[Process], total_mib: int | None) -
         held += change
         highest = max(highest, min(held, total_mib or held))
     return highest
+
+
+def figures(processes: Sequence[Process], held_ms: int, total_mib: int | None) -> Figures:
+    return Figures(
+        process_count=len(processes),
+        busy_ms=busy_ms(processes, held_ms),
+        peak_memory_mib=peak_memory_mib(processes),
+        peak_memory_upper_mib=peak_memory_upper_mib(processes, total_mib),
+        first_start=min((process.start_us // 1_000_000 for process in processes), default=None),
+        last_end=max((process.end_us // 1_000_000 for process in processes), default=None),
+    )
+
+
+def gaps(processes: Sequence[Process]) -> set[str]:
+    """A figure that the driver gave for only some of the processes is a lower bound."""
+    found = set()
+    for values in ([p.utilization for p in processes], [p.peak_memory_mib for p in processes]):
+        if None in values:
+            found.add(notes.UNSUPPORTED)
+            if values.count(None) < len(values):
+                found.add(notes.TRUNCATED)
+    return found

@@ -35,6 +35,7 @@ class Config(NamedTuple):
     enable_accounting: bool = True
     watch: bool = False
     interval: float = 2.0
+    interim: float = 600.0
     format: str = "json"
     unreadable: OSError | None = None  # why the file could not be read
     problems: tuple[str, ...] = ()
@@ -62,6 +63,12 @@ def _seconds(value: str) -> float:
 def _interval(value: str) -> float:
     if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", value) or not 0.1 <= float(value) <= 60:
         raise ValueError("a number of seconds from 0.1 to 60")
+    return float(value)
+
+
+def _interim(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,5}", value) or not int(value):
+        raise ValueError("a whole number of seconds from 1 to 99999")
     return float(value)
 
 
@@ -93,6 +100,7 @@ _KEYS: dict[str, dict[str, Callable[[str], Any]]] = {
         "enable_accounting": _switch,
         "watch": _switch,
         "interval": _interval,
+        "interim": _interim,
     },
     "COMMENT": {"format": _format},
 }

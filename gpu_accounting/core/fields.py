@@ -55,6 +55,9 @@ class Fields:
             raise FormatError(f"{key} is not valid")
         return frozenset(words)
 
+    def series(self, key: str) -> tuple[int | None, ...]:
+        return tuple(Fields({key: value}).maybe_integer(key) for value in self.items(key))
+
     def maybe_integer(self, key: str) -> int | None:
         return self.integer(key) if key in self else None
 

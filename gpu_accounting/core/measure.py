@@ -2,59 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from gpu_accounting.core import arithmetic, notes
-from gpu_accounting.core.record import GpuRecord, Process, Record
+from gpu_accounting.core.record import FINAL, NODE_LOST, GpuRecord, Record
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage, Totals, add
+
+# The hooks stand this far inside Slurm's times, which are whole seconds besides.
+_HOOKS_MS = 5000
 
 
 def measure_node(record: Record, run: Run, clock_offset: float | None = 0) -> NodeUsage:
     """`clock_offset` is how far the node's clock is ahead of Slurm's; None if that is not known."""
     held_ms = run.held_ms(record.node)
     gpus = tuple(
-        _shared_gpu(gpu, _fraction(record, run), held_ms)
+        _shared_gpu(gpu, _fraction(record, run), held_ms, record.kind == FINAL)
         if _is_shared(gpu, record, run)
-        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms)
+        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms, record.kind == FINAL)
         for gpu in record.gpus
     )
+    if record.kind == NODE_LOST:
+        gpus = tuple(
+            gpu._replace(totals=gpu.totals._replace(notes=gpu.totals.notes | {notes.NODE_LOST}))
+            for gpu in gpus
+        )
     return NodeUsage(record.node, round(record.epilog_at * 1000), add(gpu.totals for gpu in gpus), gpus)
 
 
-def measure_gpu(gpu: GpuRecord, held_ms: int) -> GpuUsage:
+def measure_gpu(gpu: GpuRecord, held_ms: int, to_the_end: bool = True) -> GpuUsage:
     energy = None if gpu.energy_millijoules is None else round(gpu.energy_millijoules / 1000)
     totals = Totals(WHOLE, held_ms, energy_joules=energy, notes=gpu.notes)
-    processes = gpu.processes
-    if processes is None:
-        return GpuUsage(gpu.identity, totals)
-    busy_ms = arithmetic.busy_ms(processes, held_ms)
-    totals = totals._replace(
-        measured_ms=0 if busy_ms is None else held_ms,
-        busy_ms=busy_ms,
-        peak_memory_mib=arithmetic.peak_memory_mib(processes),
-        peak_memory_upper_mib=arithmetic.peak_memory_upper_mib(processes, gpu.identity.memory_total_mib),
-        notes=gpu.notes | _gaps(processes),
-    )
+    processes, figures = gpu.processes, gpu.figures
+    if figures is None:
+        if processes is None:
+            return GpuUsage(gpu.identity, totals, activity=gpu.activity)
+        figures = arithmetic.figures(processes, held_ms, gpu.identity.memory_total_mib)
+        totals = totals._replace(notes=gpu.notes | arithmetic.gaps(processes))
+    known_ms = figures.known_ms
+    if not to_the_end and (known_ms or 0) > held_ms + _HOOKS_MS:  # the watcher went on after the run's end
+        totals = totals._replace(energy_joules=None)
+    if known_ms is None or known_ms >= held_ms - min(_HOOKS_MS, known_ms) * to_the_end:
+        known_ms = held_ms
+    if held_ms and not known_ms:
+        figures = figures._replace(busy_ms=None)
     return GpuUsage(
         gpu.identity,
-        totals,
-        process_count=len(processes),
-        first_start=min((process.start_us // 1_000_000 for process in processes), default=None),
-        last_end=max((process.end_us // 1_000_000 for process in processes), default=None),
-        processes=tuple(sorted(processes, key=lambda process: (process.start_us, process.pid))),
+        totals._replace(
+            measured_ms=0 if figures.busy_ms is None else known_ms,
+            busy_ms=None if figures.busy_ms is None else min(figures.busy_ms, known_ms),
+            peak_memory_mib=figures.peak_memory_mib,
+            peak_memory_upper_mib=figures.peak_memory_upper_mib,
+        ),
+        figures.process_count,
+        figures.first_start,
+        figures.last_end,
+        None
+        if processes is None
+        else tuple(sorted(processes, key=lambda process: (process.start_us, process.pid))),
+        gpu.activity,
     )
-
-
-def _gaps(processes: Sequence[Process]) -> set[str]:
-    """A figure that the driver gave for only some of the processes is a lower bound."""
-    found = set()
-    for values in ([p.utilization for p in processes], [p.peak_memory_mib for p in processes]):
-        if None in values:
-            found.add(notes.UNSUPPORTED)
-            if values.count(None) < len(values):
-                found.add(notes.TRUNCATED)
-    return found
 
 
 def _since(gpu: GpuRecord, start: float, clock_offset: float | None) -> GpuRecord:
@@ -94,9 +99,23 @@ def _fraction(record: Record, run: Run) -> float | None:
     return None if record.mps_percent is None else min(1, record.mps_percent / 100)
 
 
-def _shared_gpu(gpu: GpuRecord, fraction: float | None, held_ms: int) -> GpuUsage:
-    """Two snapshots cannot tell whose processes they show, and the energy is no one job's."""
-    totals = Totals(notes=frozenset({notes.SHARED}))
-    if fraction is not None:
-        totals = totals._replace(milligpus=round(fraction * WHOLE), gpu_ms=round(fraction * held_ms))
-    return GpuUsage(gpu.identity, totals)
+def _shared_gpu(gpu: GpuRecord, fraction: float | None, held_ms: int, to_the_end: bool) -> GpuUsage:
+    """Only the watcher can tell whose the processes are, and the energy is no one job's.
+
+    A share is not a limit: a job that keeps the GPU busy for more than its fraction has used all of it.
+    """
+    usage = measure_gpu(gpu.own, held_ms, to_the_end) if gpu.own else GpuUsage(gpu.identity, Totals())
+    totals = usage.totals._replace(energy_joules=None, notes=usage.totals.notes | {notes.SHARED})
+    if fraction is None:
+        return usage._replace(
+            totals=totals._replace(milligpus=None, gpu_ms=None, measured_ms=0, busy_ms=None)
+        )
+    measured_ms = round(fraction * totals.measured_ms)
+    return usage._replace(
+        totals=totals._replace(
+            milligpus=round(fraction * WHOLE),
+            gpu_ms=round(fraction * held_ms),
+            measured_ms=measured_ms,
+            busy_ms=None if totals.busy_ms is None else min(totals.busy_ms, measured_ms),
+        )
+    )

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
 
-VERSION = 1
+VERSION = 2  # a record that owes nothing to the watcher is written as version 1
+
+# A node's record of a run that has ended, of one whose Epilog never came, and of one that goes on.
+FINAL = "final"
+NODE_LOST = "node_lost"
+INTERIM = "interim"
 
 
 class Process(NamedTuple):
@@ -20,6 +26,7 @@ class Process(NamedTuple):
     utilization: int | None
     memory_utilization: int | None
     peak_memory_mib: int | None
+    step: str | None = None  # only the watcher can tell
 
     @property
     def end_us(self) -> int:
@@ -43,6 +50,31 @@ class Identity(NamedTuple):
     power_limit_watts: int | None = None
 
 
+class Figures(NamedTuple):
+    """What all of a GPU's processes come to, listed or not."""
+
+    process_count: int | None = None
+    busy_ms: int | None = None
+    peak_memory_mib: int | None = None
+    peak_memory_upper_mib: int | None = None
+    first_start: int | None = None
+    last_end: int | None = None
+    known_ms: int | None = None  # how much of the run `busy_ms` is about; None if all of it
+
+
+class Activity(NamedTuple):
+    """What the watcher's samples show of one GPU. The two series divide `milliseconds` evenly."""
+
+    start: int
+    milliseconds: int
+    utilization: tuple[int | None, ...]
+    memory_mib: tuple[int | None, ...]
+    idle_seconds: int  # for how long, at the end, it had been seen to do nothing
+    longest_idle_seconds: int
+    sm_activity: float | None = None
+    tensor_activity: float | None = None
+
+
 class GpuRecord(NamedTuple):
     identity: Identity
     processes: tuple[Process, ...] | None  # None: unknown. Empty: the GPU was not used.
@@ -54,6 +86,10 @@ class GpuRecord(NamedTuple):
     contended: bool = False
     # The node knew no start time, so some processes may be from before the run.
     unfiltered: bool = False
+    # These are the watcher's. With `figures`, `processes` may be only some of them.
+    figures: Figures | None = None
+    activity: Activity | None = None
+    own: GpuRecord | None = None  # what stands in its place if the job had only a share of the GPU
 
 
 class Record(NamedTuple):
@@ -69,6 +105,8 @@ class Record(NamedTuple):
     prolog_at: float | None = None
     follows: float | None = None  # when an earlier Epilog of the same job id ran on these GPUs
     mps_percent: int | None = None
+    kind: str = FINAL  # in any other, epilog_at is the moment up to which it goes
+    renewed_seconds: int | None = None  # when an interim record's successor is due
 
 
 def known_fields(values: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +120,10 @@ def read_processes(fields: Fields) -> tuple[Process, ...] | None:
     return tuple(map(_read_process, fields.items("processes")))
 
 
+def write_processes(processes: Iterable[Process] | None) -> list[tuple[Any, ...]] | None:
+    return None if processes is None else [p if p.step is not None else p[:-1] for p in processes]
+
+
 def _read_process(values: object) -> Process:
     if not isinstance(values, list):
         raise FormatError("a process is not a list")
@@ -93,6 +135,27 @@ def _read_process(values: object) -> Process:
         fields.maybe_integer("utilization"),
         fields.maybe_integer("memory_utilization"),
         fields.maybe_integer("peak_memory_mib"),
+        fields.maybe_text("step"),
+    )
+
+
+def write_activity(activity: Activity | None) -> dict[str, Any] | None:
+    return known_fields(activity._asdict()) if activity else None
+
+
+def read_activity(holder: Fields) -> Activity | None:
+    if "activity" not in holder:
+        return None
+    fields = holder.child("activity")
+    return Activity(
+        fields.integer("start"),
+        fields.integer("milliseconds"),
+        fields.series("utilization"),
+        fields.series("memory_mib"),
+        fields.integer("idle_seconds"),
+        fields.integer("longest_idle_seconds"),
+        fields.maybe_number("sm_activity"),
+        fields.maybe_number("tensor_activity"),
     )
 
 
@@ -109,14 +172,25 @@ def read_identity(fields: Fields) -> Identity:
 
 
 def encode(record: Record) -> bytes:
-    gpus = [
-        known_fields(
-            {**gpu.identity._asdict(), **gpu._asdict(), "identity": None, "notes": sorted(gpu.notes)}
-        )
-        for gpu in record.gpus
-    ]
-    values = known_fields({"v": VERSION, **record._asdict(), "gpus": gpus})
-    return json.dumps(values, separators=(",", ":")).encode() + b"\n"
+    values = {"v": VERSION, **record._asdict(), "gpus": list(map(_write_gpu, record.gpus))}
+    if record.kind == FINAL and not any(gpu.figures or gpu.activity or gpu.own for gpu in record.gpus):
+        values.update(v=1, kind=None)
+    return json.dumps(known_fields(values), separators=(",", ":")).encode() + b"\n"
+
+
+def _write_gpu(gpu: GpuRecord) -> dict[str, Any]:
+    return known_fields(
+        {
+            **gpu.identity._asdict(),
+            **gpu._asdict(),
+            "identity": None,
+            "processes": write_processes(gpu.processes),
+            "notes": sorted(gpu.notes),
+            "figures": known_fields(gpu.figures._asdict()) if gpu.figures else None,
+            "activity": write_activity(gpu.activity),
+            "own": _write_gpu(gpu.own) if gpu.own else None,
+        }
+    )
 
 
 def decode(data: bytes) -> Record:
@@ -125,6 +199,9 @@ def decode(data: bytes) -> Record:
     except (ValueError, RecursionError) as error:
         raise FormatError("it is not a JSON object") from error
     fields.require_version(VERSION)
+    kind = fields.maybe_text("kind") or FINAL
+    if kind not in (FINAL, NODE_LOST, INTERIM):
+        raise FormatError("kind is not valid")
     return Record(
         cluster=fields.text("cluster"),
         job_id=fields.integer("job_id"),
@@ -138,6 +215,8 @@ def decode(data: bytes) -> Record:
         prolog_at=fields.maybe_number("prolog_at"),
         follows=fields.maybe_number("follows"),
         mps_percent=fields.maybe_integer("mps_percent"),
+        kind=kind,
+        renewed_seconds=fields.maybe_integer("renewed_seconds"),
     )
 
 
@@ -150,4 +229,9 @@ def _read_gpu(fields: Fields) -> GpuRecord:
         divisions=fields.maybe_integer("divisions"),
         contended=fields.flag("contended"),
         unfiltered=fields.flag("unfiltered"),
+        figures=Figures(*map(fields.child("figures").maybe_integer, Figures._fields))
+        if "figures" in fields
+        else None,
+        activity=read_activity(fields),
+        own=_read_gpu(fields.child("own")) if "own" in fields else None,
     )

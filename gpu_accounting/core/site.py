@@ -19,7 +19,9 @@ FINDINGS = (
     "uneven_gpus",
     "late_start",
     "late_end",
+    "idle_stretch",
     "low_power",
+    "barely_filled",
     "smaller_gpu",
     "memory_full",
 )
@@ -36,6 +38,10 @@ class Thresholds(NamedTuple):
     memory_margin_percent: float = 20
     memory_full_percent: float = 95
     digest_idle_gpu_hours: float = 24
+    idle_minutes: float = 30
+    idle_percent: float = 5
+    barely_filled_utilization: float = 70
+    barely_filled_sm_percent: float = 20
 
 
 @dataclass

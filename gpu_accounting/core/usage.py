@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.arithmetic import from_thousandths, known_max, known_sum, percent
-from gpu_accounting.core.record import Identity, Process
+from gpu_accounting.core.record import Activity, Identity, Process
 from gpu_accounting.core.runs import Run
 
 WHOLE = 1000  # one GPU, in thousandths: a shard job holds a fraction
@@ -68,7 +68,8 @@ class GpuUsage(NamedTuple):
     process_count: int | None = None
     first_start: int | None = None
     last_end: int | None = None
-    processes: tuple[Process, ...] | None = None
+    processes: tuple[Process, ...] | None = None  # the watcher may list only the first of very many
+    activity: Activity | None = None
 
 
 class NodeUsage(NamedTuple):
@@ -76,6 +77,24 @@ class NodeUsage(NamedTuple):
     epilog_ms: int
     totals: Totals
     gpus: tuple[GpuUsage, ...] = ()
+
+    @property
+    def is_lost(self) -> bool:
+        return notes.NODE_LOST in self.totals.notes
+
+    @property
+    def idle_seconds(self) -> int | None:
+        """For how long all of its GPUs had done nothing, at the end. None unless all were sampled."""
+        spans = [gpu.activity.idle_seconds for gpu in self.gpus if gpu.activity]
+        return min(spans) if spans and len(spans) == len(self.gpus) else None
+
+
+def standing(is_lost: bool, epilog_ms: int) -> tuple[bool, int]:
+    """Of two records of one node and run, the one for which this is less stands.
+
+    An Epilog that runs again finds the processes already taken, and a later checkpoint has seen more.
+    """
+    return is_lost, -epilog_ms if is_lost else epilog_ms
 
 
 class Detail(IntEnum):
@@ -105,8 +124,8 @@ class Usage(NamedTuple):
                 return self
             return self._replace(reported=add([self.reported, new.totals]), counted=self.counted | bit)
         nodes = {node.node: node for node in self.nodes}
-        # An Epilog that runs again finds the processes already taken, so the earlier record stands.
-        if new.node in nodes and nodes[new.node].epilog_ms <= new.epilog_ms:
+        old = nodes.get(new.node)
+        if old and standing(old.is_lost, old.epilog_ms) <= standing(new.is_lost, new.epilog_ms):
             return self
         nodes[new.node] = new
         return self._replace(
@@ -118,14 +137,18 @@ class Usage(NamedTuple):
     def shed(self, detail: Detail) -> Usage:
         nodes = self.nodes
         if detail is Detail.GPUS:
-            nodes = tuple(
-                node._replace(gpus=tuple(gpu._replace(processes=None) for gpu in node.gpus)) for node in nodes
-            )
+            nodes = self.without("processes").nodes
         elif detail is Detail.NODES:
             nodes = tuple(node._replace(gpus=()) for node in nodes)
         elif detail is Detail.TOTALS:
             nodes = ()
         return self._replace(nodes=nodes, detail=detail)
+
+    def without(self, field: str) -> Usage:
+        """With this field of every GPU unknown."""
+        blank: dict[str, Any] = {field: None}
+        nodes = (node._replace(gpus=tuple(gpu._replace(**blank) for gpu in node.gpus)) for node in self.nodes)
+        return self._replace(nodes=tuple(nodes))
 
     def vetted(self, run: Run) -> Usage:
         """A shard job that delivery could not see to be one may have been given others' processes."""

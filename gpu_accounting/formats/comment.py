@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpu_accounting.core.errors import FormatError
@@ -45,17 +46,24 @@ def read(comment: str) -> Usage | None:
 
 def write(comment: str, run: Run, usage: Usage, style: str = "json") -> str:
     """The comment with `usage` as our object, in as much detail as fits."""
-    for detail in list(Detail)[usage.detail :]:
-        usage = usage.shed(detail)
-        value = ours.encode(usage, run)
+    for kept in _ever_smaller(usage):
+        value = ours.encode(kept, run)
         # sacct -P does not escape its delimiter.
         text = json.dumps(value, separators=(",", ":")).replace("|", "\\u007c")
-        if len(_alone(text)) > OUR_BYTES and detail is not Detail.TOTALS:
+        if len(_alone(text)) > OUR_BYTES and kept.detail is not Detail.TOTALS:
             continue
-        result = _place_as_text(comment, text, style) or _place_in_blob(comment, value, run, usage, style)
+        result = _place_as_text(comment, text, style) or _place_in_blob(comment, value, run, kept, style)
         if len(result.encode()) <= COLUMN_BYTES:
             return result
     raise CommentFullError(f"it holds {len(comment.encode())} bytes, and has no room for the totals")
+
+
+def _ever_smaller(usage: Usage) -> Iterator[Usage]:
+    for detail in list(Detail)[usage.detail :]:
+        usage = usage.shed(detail)
+        yield usage
+        if detail is Detail.GPUS and any(gpu.activity for node in usage.nodes for gpu in node.gpus):
+            yield usage.without("activity")
 
 
 def foreign_text(comment: str) -> str:

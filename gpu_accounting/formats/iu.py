@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.errors import FormatError
-from gpu_accounting.core.usage import GpuUsage, NodeUsage
+from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage
 
 _KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
 # The script only appended, so a [] in the middle of other text is not its own.
@@ -59,12 +60,20 @@ def entries_of(gpus: Iterable[GpuUsage]) -> list[dict[str, Any]]:
     ]
 
 
+def _is_its_processes(gpu: GpuUsage) -> bool:
+    totals = gpu.totals
+    whole = totals.milligpus == WHOLE and totals.notes.isdisjoint({notes.SAMPLED, notes.NODE_LOST})
+    return whole and len(gpu.processes or ()) == gpu.process_count
+
+
 def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
     """One array with the nodes' processes, each once, after any text that is not an array."""
     gpus = [gpu for node in nodes for gpu in node.gpus]
     if any(gpu.processes is None for gpu in gpus):
         # Readers take a GPU that an array does not mention to have been idle.
         raise FormatError("format = iu cannot say that a GPU's use is unknown")
+    if not all(map(_is_its_processes, gpus)):
+        raise FormatError("format = iu cannot say that its processes are not the whole of a GPU's use")
     entries = entries_of(gpus)
     text = comment
     for array in reversed(find(comment)):

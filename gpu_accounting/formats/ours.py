@@ -7,7 +7,14 @@ from typing import Any
 from gpu_accounting.core.arithmetic import from_thousandths
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
-from gpu_accounting.core.record import known_fields, read_identity, read_processes
+from gpu_accounting.core.record import (
+    known_fields,
+    read_activity,
+    read_identity,
+    read_processes,
+    write_activity,
+    write_processes,
+)
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE, Detail, GpuUsage, NodeUsage, Totals, Usage, add
 
@@ -38,6 +45,7 @@ def _encode_node(node: NodeUsage) -> dict[str, Any]:
 
 def _encode_gpu(gpu: GpuUsage) -> dict[str, Any]:
     figures = {**gpu.identity._asdict(), **_encode_totals(gpu.totals), **gpu._asdict()}
+    figures.update(processes=write_processes(gpu.processes), activity=write_activity(gpu.activity))
     return known_fields({**figures, "identity": None, "totals": None})
 
 
@@ -85,6 +93,7 @@ def _decode_gpu(fields: Fields) -> GpuUsage:
         fields.maybe_integer("first_start"),
         fields.maybe_integer("last_end"),
         read_processes(fields),
+        read_activity(fields),
     )
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpu_accounting.core.errors import UsageError
+from gpu_accounting.core.record import GpuRecord, Record
 
 _CROCKFORD = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
 
@@ -23,6 +24,22 @@ class Job(NamedTuple):
     end: int | None = None
     sluid: int | None = None
     mps_percent: int | None = None
+    uid: int | None = None
+
+    def record(self, at: float, gpus: Iterable[GpuRecord], prolog_at: float | None) -> Record:
+        return Record(
+            cluster=self.cluster,
+            job_id=self.job_id,
+            node=self.node,
+            epilog_at=at,
+            gpus=tuple(gpus),
+            node_count=self.node_count,
+            user=self.user,
+            start=self.start,
+            sluid=self.sluid,
+            prolog_at=prolog_at,
+            mps_percent=self.mps_percent,
+        )
 
     @property
     def run(self) -> int | None:
@@ -49,6 +66,7 @@ def read(environment: Mapping[str, str], configured_cluster: str | None) -> Job:
         end=number("SLURM_JOB_END_TIME") or None,
         sluid=parse_sluid(environment.get("SLURM_JOB_SLUID", "")),
         mps_percent=number("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
+        uid=number("SLURM_JOB_UID"),
     )
 
 

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpu_accounting import files
+from gpu_accounting import files, spool
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import GpuAccountingError
 from gpu_accounting.core.record import Record
-from gpu_accounting.node import environment, recorder
+from gpu_accounting.node import environment, helpers, recorder
 from gpu_accounting.node.probe import Probe
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState
-from gpu_accounting.spool import Spool, spools
+from gpu_accounting.node.watch import ORDERS
 
 # The end of the deadline is kept for writing the record: a quarter of it, and at most this.
 _WRITING_SECONDS = 1.0
@@ -57,67 +56,35 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
         problems.extend(dict.fromkeys(snapshot.problem for snapshot in snapshots if snapshot.problem))
         return snapshots
 
-    if context == "prolog_slurmd":
-        recorder.prolog(job, read, state)
-        return
+    watch = None
+    if config.watch or os.path.isdir(os.path.join(config.state_dir, ORDERS)):
+        try:
+            from gpu_accounting.node.watch.hooks import Watch
+
+            watch = Watch(config, job, problems.append)
+        except (ImportError, OSError) as error:
+            problems.append(f"cannot use the watcher: {error}")
     try:
-        recorder.epilog(job, read, state, lambda record: _keep(record, config, problems))
+        if context == "prolog_slurmd":
+            recorder.prolog(job, read, state, watch)
+        else:
+            recorder.epilog(job, read, state, lambda record: _keep(record, config, problems), watch)
     finally:
-        _start_flushes(config)
+        if not helpers.inside_the_job():
+            for command in helpers.flushes_due(config) if context == "epilog_slurmd" else ():
+                # The pause keeps Python's start from taking the CPU from the hook, for which the node waits.
+                helpers.detach(command, config, pause_seconds=0.1)
+            if watch:
+                watch.start_watcher()
 
 
 def _keep(record: Record, config: Config, problems: list[str]) -> None:
     problems.extend(
         f"use of GPU {gpu.identity.uuid or gpu.identity.index} is unknown ({', '.join(sorted(gpu.notes))})"
         for gpu in record.gpus
-        if gpu.processes is None
+        if gpu.processes is None and gpu.figures is None
     )
-    spool, overflow = spools(config.state_dir)
-    try:
-        spool.add(record)
-    except OSError as error:
-        problems.append(f"cannot spool the record: {error}; trying {overflow.directory}")
-        overflow.add(record)
-
-
-def _start_flushes(config: Config) -> None:
-    if (config.database or config.forward_dir) and not _inside_the_job():
-        for spool in spools(config.state_dir):
-            # A flush that holds the claim looks at the spool once more after it lets go.
-            if spool.wants_flush() and (claim := spool.claim()) is not None:
-                os.close(claim)
-                _start_flush(config, spool)
-
-
-def _inside_the_job() -> bool:
-    """Under PrologFlags=RunInJob a flush would keep Slurm from removing the job's cgroup."""
-    try:
-        return b"/step_extern" in files.read("/proc/self/cgroup")
-    except OSError:
-        return False
-
-
-def _start_flush(config: Config, spool: Spool) -> None:
-    """slurmd kills the hook's process group, and waits for whatever holds its output open.
-
-    So this returns only once the child has left the one and closed the other.
-    """
-    command = [sys.executable, "-m", "gpu_accounting.store.courier", spool.directory]
-    gone, going = os.pipe()
-    if not os.fork():
-        try:
-            os.setsid()
-            os.chdir("/")  # -m would import from the working directory
-            null = os.open(os.devnull, os.O_RDWR)
-            for descriptor in (0, 1, 2):
-                os.dup2(null, descriptor)
-            os.closerange(3, 1024)
-            time.sleep(0.1)  # or starting Python takes the CPU from the hook, for which the node is waiting
-            os.execve(command[0], command, {**os.environ, "GPU_ACCOUNTING_CONFIG": config.path})
-        finally:
-            os._exit(1)
-    os.close(going)
-    os.read(gone, 1)
+    spool.keep(config.state_dir, record, problems.append)
 
 
 def _seconds_in_front() -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
@@ -20,18 +21,25 @@ from gpu_accounting.node.snapshot import Gauge, Snapshot
 _MIB = 2**20
 _NOT_AVAILABLE = 2**64 - 1
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
+
+
+class GpuLostError(SourceError):
+    """It has fallen off the bus, or needs a reset."""
 
 
 class Device:
     """A GPU or a MIG slice. What cannot be read of it is None, and `_failures` says why."""
 
-    def __init__(self, handle: Any, index: int | None, *, is_slice: bool = False) -> None:
+    def __init__(self, handle: Any, index: int | None, parent: Device | None = None) -> None:
         self._handle = handle
         self._index = index
-        self._is_slice = is_slice
+        self._parent = parent
+        self._is_slice = is_slice = parent is not None
         self._failures: list[str] = []
+        self.is_lost = False
         self.uuid: str | None = self._ask(pynvml.nvmlDeviceGetUUID)
         self._name: str | None = self._ask(pynvml.nvmlDeviceGetName)
         self._minor: int | None = None if is_slice else self._ask(pynvml.nvmlDeviceGetMinorNumber)
@@ -46,10 +54,11 @@ class Device:
         """What is known of it without another call."""
         return Identity(self._index, self._minor, self.uuid, name=self._name)
 
-    def _ask(self, function: Callable[..., Any], *arguments: int, needed: bool = True) -> Any:
+    def _ask(self, function: Callable[..., Any], *arguments: Any, needed: bool = True) -> Any:
         try:
             value = function(self._handle, *arguments)
         except pynvml.NVMLError as error:
+            self.is_lost |= error.value in _LOST
             if needed and error.value not in _ABSENT:
                 self._failures.append(f"{function.__name__}: {_describe(error)}")
             return None
@@ -62,7 +71,7 @@ class Device:
         handles = (
             self._ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, i, needed=False) for i in range(count or 0)
         )
-        return [Device(handle, self._index, is_slice=True) for handle in handles if handle]
+        return [Device(handle, self._index, self) for handle in handles if handle]
 
     def set_accounting(self, on: bool) -> None:
         try:
@@ -70,10 +79,13 @@ class Device:
         except pynvml.NVMLError as error:
             raise SourceError(f"cannot set accounting on GPU {self._index}: {_describe(error)}") from error
 
-    def snapshot(self, *, enable_accounting: bool) -> Snapshot:
-        snapshot = Snapshot(self._identity(), time.time(), notes=frozenset({notes.MIG}))
+    def snapshot(self, *, enable_accounting: bool, last: Snapshot | None = None) -> Snapshot:
+        """What cannot have changed since the `last` snapshot is not asked for again."""
+        identity = last.identity if last else self._identity()
+        snapshot = Snapshot(identity, time.time(), notes=frozenset({notes.MIG}))
         if not self._mig:
-            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting)
+            finished = {process.pid: process for process in last.finished} if last else {}
+            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting, finished)
         if not self._mig:  # in MIG mode the card's energy is no one job's
             snapshot = snapshot._replace(
                 energy_millijoules=_available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
@@ -94,6 +106,8 @@ class Device:
         rates = None if self._mig else self._ask(pynvml.nvmlDeviceGetUtilizationRates, needed=False)
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
         live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False)
+        if live and _mps_servers(live) and hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses"):
+            live += self._ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, needed=False) or []
         return Gauge(
             rates.gpu if rates and rates.gpu <= 100 else None,
             _mib(memory.used) if memory and memory.total else None,
@@ -125,7 +139,7 @@ class Device:
             power_limit_watts=None if self._is_slice else _watts(limit),
         )
 
-    def _accounting(self, snapshot: Snapshot, enable: bool) -> Snapshot:
+    def _accounting(self, snapshot: Snapshot, enable: bool, finished: dict[int, Process]) -> Snapshot:
         def unknown(note: str, problem: str | None = None) -> Snapshot:
             return snapshot._replace(notes=frozenset({note}), problem=problem)
 
@@ -143,17 +157,21 @@ class Device:
         pids = None if mode is None else self._ask(pynvml.nvmlDeviceGetAccountingPids)
         if pids is None:
             return unknown(notes.NVML_ERROR if len(self._failures) > failures else notes.UNSUPPORTED)
-        snapshot = self._processes(snapshot, pids)
+        snapshot = self._processes(snapshot, pids, finished)
         if not snapshot.finished and self._hides_finished_processes():
             return unknown(
                 notes.PID_NAMESPACE, "this driver hides finished processes from a PID namespace"
             )._replace(processes=None)
         return snapshot._replace(mps_servers=self._mps_servers())
 
-    def _processes(self, snapshot: Snapshot, pids: list[int]) -> Snapshot:
+    def _processes(self, snapshot: Snapshot, pids: list[int], finished: dict[int, Process]) -> Snapshot:
         processes, running = [], set()
+        unchanged: dict[int, Process] = {}
         # A pid that is listed twice has a finished and a live record, and only the first can be read.
-        for pid in dict.fromkeys(pids):
+        for pid in reversed(dict.fromkeys(pids)):
+            if pid in unchanged:
+                processes.append(unchanged[pid])
+                continue
             stats = self._ask(_accounting_stats, pid)
             if stats is None or _available(stats.startTime) is None or _available(stats.time) is None:
                 continue
@@ -171,15 +189,17 @@ class Device:
                     _mib(stats.maxMemoryUsage),
                 )
             )
+            # The list is in order of exit, so nothing before a record that was there last time is new.
+            if not stats.isRunning and finished.get(pid) == processes[-1]:
+                unchanged = finished
         return snapshot._replace(
-            processes=tuple(processes), running=frozenset(running), incomplete=len(processes) < len(pids)
+            processes=tuple(reversed(processes)),
+            running=frozenset(running),
+            incomplete=len(processes) < len(pids),
         )
 
     def _mps_servers(self) -> frozenset[int]:
-        live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or []
-        return frozenset(
-            process.pid for process in live if _command(process.pid).startswith(b"nvidia-cuda-mps")
-        )
+        return _mps_servers(self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or [])
 
     def _hides_finished_processes(self) -> bool:
         if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE:
@@ -189,6 +209,54 @@ class Device:
         except pynvml.NVMLError:
             return True
         return tuple(map(int, re.findall(r"\d+", str(version)))) >= _FIRST_DRIVER_TO_HIDE_PROCESSES
+
+
+class Meter:
+    """GPM's SM and tensor activity, which Hopper and later give between two samples."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device._parent or device
+        self._instance = (
+            device._ask(pynvml.nvmlDeviceGetGpuInstanceId, needed=False) if device._parent else None
+        )
+        self._samples: list[Any] = []
+        self._taken = False
+        self._due = 0.0
+        self._last: tuple[float | None, float | None] = (None, None)
+        # A GPU instance has one meter for all of its compute instances, which Slurm gives to different jobs.
+        if (device._mig and self._instance is None) or re.search(r"\dc\.\d+g\.", device._name or ""):
+            return
+        with contextlib.suppress(AttributeError, pynvml.NVMLError):  # an older binding, driver or GPU
+            if pynvml.nvmlGpmQueryDeviceSupport(self._device._handle).isSupportedDevice:
+                self._query = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, 2)
+                self._query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
+                self._query.metrics[1].metricId = pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL
+                self._samples = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
+
+    def read(self) -> tuple[float | None, float | None]:
+        """The percentages since the last reading. GPM gives none for samples within 100 ms of each other."""
+        if self._samples and time.monotonic() >= self._due:
+            self._last = self._measure()
+            self._due = time.monotonic() + 0.11
+        return self._last
+
+    def _measure(self) -> tuple[float | None, float | None]:
+        self._samples.reverse()
+        self._query.sample1, self._query.sample2 = self._samples
+        had_one, self._taken = self._taken, False
+        with contextlib.suppress(pynvml.NVMLError):
+            if self._instance is None:
+                pynvml.nvmlGpmSampleGet(self._device._handle, self._samples[1])
+            else:
+                pynvml.nvmlGpmMigSampleGet(self._device._handle, self._instance, self._samples[1])
+            self._taken = True
+            if had_one:
+                metrics = pynvml.nvmlGpmMetricsGet(self._query).metrics[:2]
+                sm, tensor = (
+                    min(m.value, 100) if not m.nvmlReturn and m.value >= 0 else None for m in metrics
+                )
+                return sm, tensor
+        return None, None
 
 
 def start() -> int:
@@ -212,7 +280,8 @@ def by_index(index: int) -> Device:
     try:
         return Device(pynvml.nvmlDeviceGetHandleByIndex(index), index)
     except pynvml.NVMLError as error:
-        raise SourceError(f"cannot open GPU {index}: {_describe(error)}") from error
+        kind = GpuLostError if error.value in _LOST else SourceError
+        raise kind(f"cannot open GPU {index}: {_describe(error)}") from error
 
 
 def _accounting_stats(handle: Any, pid: int) -> Any:
@@ -240,6 +309,10 @@ def _mib(size_bytes: int | None) -> int | None:
 
 def _watts(milliwatts: int | None) -> int | None:
     return round(milliwatts / 1000) if milliwatts and milliwatts != 2**32 - 1 else None
+
+
+def _mps_servers(live: list[Any]) -> frozenset[int]:
+    return frozenset(process.pid for process in live if _command(process.pid).startswith(b"nvidia-cuda-mps"))
 
 
 def _command(pid: int) -> bytes:

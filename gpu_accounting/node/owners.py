@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Optional
 
 from gpu_accounting.node.environment import parse_sluid
 
@@ -28,6 +31,8 @@ class Owner(NamedTuple):
 
 
 NOBODY = Owner()
+# The job of each living pid that could be asked, and its user if it has no job.
+Owners = dict[int, tuple[Owner, Optional[int]]]
 
 
 def owner_of(pid: int, proc: str = "/proc") -> Owner | None:
@@ -42,17 +47,48 @@ def owner_of(pid: int, proc: str = "/proc") -> Owner | None:
         return None
 
 
+def of_all(pids: Iterable[int]) -> Owners:
+    return {pid: (owner, _user(pid) if owner == NOBODY else None) for pid in pids if (owner := owner_of(pid))}
+
+
+def _user(pid: int) -> int | None:
+    try:
+        return int(_status("/proc", pid)["Uid"].split()[0])
+    except (OSError, LookupError, ValueError):
+        return None
+
+
+def jobs_with_steps() -> set[Owner]:
+    """The steps that have a slurmstepd on this host."""
+    found = set()
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with contextlib.suppress(OSError):
+            if _read("/proc", pid, "comm") == "slurmstepd\n":
+                found.add(_step("/proc", pid, _status("/proc", pid)) or NOBODY)
+    return found - {NOBODY}
+
+
 def _by_ancestor(pid: int, proc: str) -> Owner:
     for _ in range(_DEEPEST):
-        status = dict(line.partition(":")[::2] for line in _read(proc, pid, "status").split("\n"))
-        # Anyone can call a process slurmstepd, but only root can have it be root's.
-        is_step = status.get("Name", "").strip() == "slurmstepd" and "0" in status.get("Uid", "").split()[:3]
-        if is_step and (match := _STEP_DAEMON.match(_read(proc, pid, "cmdline"))):
-            return _owner(match)
+        status = _status(proc, pid)
+        if owner := _step(proc, pid, status):
+            return owner
         pid = int(status.get("PPid", ""))
         if not pid:
             break
     return NOBODY
+
+
+def _status(proc: str, pid: int) -> dict[str, str]:
+    return dict(line.partition(":")[::2] for line in _read(proc, pid, "status").split("\n"))
+
+
+def _step(proc: str, pid: int, status: dict[str, str]) -> Owner | None:
+    """Anyone can call a process slurmstepd, even a setuid one, but only root can start it as root."""
+    if status.get("Name", "").strip() != "slurmstepd" or status.get("Uid", "").split()[:1] != ["0"]:
+        return None
+    match = _STEP_DAEMON.match(_read(proc, pid, "cmdline"))
+    return _owner(match) if match else None
 
 
 def _owner(match: re.Match[str]) -> Owner:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord, Record
@@ -11,20 +12,29 @@ from gpu_accounting.node.harvest import harvest
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState, Visit
 
+if TYPE_CHECKING:
+    from gpu_accounting.node.watch.hooks import Watch
+
 Reader = Callable[[Sequence[str]], Sequence[Snapshot]]
 
 
-def prolog(job: Job, read: Reader, state: NodeState) -> None:
+def prolog(job: Job, read: Reader, state: NodeState, watch: Watch | None = None) -> None:
     if not job.devices or (job.run is not None and state.prolog(job)):
         return
     snapshots = tuple(read(job.devices))
     devices = tuple(snapshot.identity.uuid or device for snapshot, device in zip(snapshots, job.devices))
     state.save_prolog(Visit(job.job_id, job.run, devices, snapshots))
+    if watch:
+        watch.order(snapshots)
 
 
-def epilog(job: Job, read: Reader, state: NodeState, keep: Callable[[Record], None]) -> None:
+def epilog(
+    job: Job, read: Reader, state: NodeState, keep: Callable[[Record], None], watch: Watch | None = None
+) -> None:
     """Hand the run's record to `keep`, and only then move the node's memory on."""
     opened = state.prolog(job)
+    if watch and not watch.take_over(opened.snapshots if opened else ()):
+        return
     # After an irregular end the Epilog may be told of no GPUs, or of another node's.
     devices = opened.devices if opened else job.devices
     if not devices:
@@ -48,22 +58,18 @@ def epilog(job: Job, read: Reader, state: NodeState, keep: Callable[[Record], No
             overlapped = bool(last and began and last.at > began + 1)
             gpu = gpu._replace(contended=overlapped or bool(now.running) or _held_by_another(gpu, job, state))
         gpus.append(gpu)
+    if watch:
+        gpus = watch.finish(snapshots, gpus)
+    record = job.record(
+        epilog_at, gpus, min(snapshot.at for snapshot in opened.snapshots) if opened else None
+    )
     keep(
-        Record(
-            cluster=job.cluster,
-            job_id=job.job_id,
-            node=job.node,
-            epilog_at=epilog_at,
-            gpus=tuple(gpus),
-            node_count=job.node_count,
-            user=job.user,
-            start=job.start,
-            sluid=job.sluid,
-            prolog_at=min(snapshot.at for snapshot in opened.snapshots) if opened else None,
-            follows=max((snapshot.at for visit in own for snapshot in visit.snapshots), default=None),
-            mps_percent=job.mps_percent,
+        record._replace(
+            follows=max((snapshot.at for visit in own for snapshot in visit.snapshots), default=None)
         )
     )
+    if watch:
+        watch.close()
     state.save_harvest(Visit(job.job_id, job.run, devices, snapshots))
     state.close_prolog(job)
 

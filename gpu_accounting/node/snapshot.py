@@ -6,7 +6,14 @@ import time
 from typing import Any, NamedTuple
 
 from gpu_accounting.core.fields import Fields
-from gpu_accounting.core.record import Identity, Process, known_fields, read_identity, read_processes
+from gpu_accounting.core.record import (
+    Identity,
+    Process,
+    known_fields,
+    read_identity,
+    read_processes,
+    write_processes,
+)
 
 
 class Snapshot(NamedTuple):
@@ -42,6 +49,7 @@ def unread(identity: Identity, note: str, problem: str | None = None) -> Snapsho
 
 def encode(snapshot: Snapshot) -> dict[str, Any]:
     values = {**snapshot.identity._asdict(), **snapshot._asdict(), "identity": None}
+    values["processes"] = write_processes(snapshot.processes)
     return known_fields({key: sorted(v) if isinstance(v, frozenset) else v for key, v in values.items()})
 
 

@@ -5,12 +5,33 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpu_accounting.core import notes
+from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord
+from gpu_accounting.node import owners
 from gpu_accounting.node.harvest import harvest
 from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.watch import checkpoints
+from gpu_accounting.node.watch.run import WatchedRun
+from gpu_accounting.node.watch.track import Look
 
 
 def gpus_so_far(job_id: int, start: float, snapshots: Sequence[Snapshot]) -> tuple[GpuRecord, ...]:
     """What an Epilog would record of these GPUs now. It changes nothing, and needs no privilege."""
-    gpus = (harvest(now, None, None, start) for now in snapshots)
-    return tuple(gpu._replace(notes=gpu.notes - {notes.NO_PROLOG}) for gpu in gpus)
+    runs = [run for run in checkpoints.published(job_id) if run.began >= start - SKEW_LIMIT_SECONDS]
+    return tuple(_watched(runs, now) or _unwatched(now, start) for now in snapshots)
+
+
+def _unwatched(now: Snapshot, start: float) -> GpuRecord:
+    gpu = harvest(now, None, None, start)
+    return gpu._replace(notes=gpu.notes - {notes.NO_PROLOG})
+
+
+def _watched(runs: Sequence[WatchedRun], now: Snapshot) -> GpuRecord | None:
+    for run in reversed(runs):
+        for gpu in run.gpus:
+            if gpu.looks and gpu.prolog.identity.uuid == now.identity.uuid:
+                alone = run._replace(gpus=[gpu])
+                if now.at > gpu.tracks[0].at:  # the watcher may have looked since the snapshot was taken
+                    alone = alone.follow({now.identity.uuid: Look(now)}, owners.of_all(now.running))
+                return alone.gpus[0].so_far()
+    return None

@@ -36,7 +36,7 @@ class NodeState:
         self._directories: dict[str, str] = {}
         self._prefix = f"{files.safe_name(job.cluster)}.{files.safe_name(job.node)}."
         # A reboot ends every run and empties the driver, so nothing from before it is believed.
-        self._boot = _read_proc("/proc/sys/kernel/random/boot_id").strip()
+        self._boot = boot_id()
 
     def prolog(self, job: Job) -> Visit | None:
         visit = self._read(_PROLOGS, str(job.job_id))
@@ -122,6 +122,10 @@ class NodeState:
             )
         except (OSError, ValueError):
             return None
+
+
+def boot_id() -> str:
+    return _read_proc("/proc/sys/kernel/random/boot_id").strip()
 
 
 def _read_proc(path: str) -> str:

@@ -39,6 +39,7 @@ class Inventory:
         self._devices: dict[int, nvml.Device] = {}
         self._slices: dict[int, list[nvml.Device]] = {}
         self._failures: dict[int, str] = {}
+        self._lost = False
         halfway = (time.monotonic() + until) / 2
         in_turn((partial(self._open, index) for index in range(self.count) if index not in avoid), halfway)
 
@@ -48,6 +49,16 @@ class Inventory:
             self._slices[index] = device.slices()
         except SourceError as error:
             self._failures[index] = str(error)
+            self._lost |= isinstance(error, nvml.GpuLostError)
+
+    def ping(self) -> None:
+        """Ask each GPU something, so that `any_lost` knows."""
+        for device in list(self._devices.values()):
+            device.persistent()
+
+    @property
+    def any_lost(self) -> bool:
+        return self._lost or any(device.is_lost for device in list(self._devices.values()))
 
     @property
     def silent(self) -> list[int]:

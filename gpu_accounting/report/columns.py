@@ -19,6 +19,7 @@ class Column(NamedTuple):
     show: Show
     is_text: bool = False
     bar: bool = False
+    spark: bool = False
 
     def cell(self, row: Mapping[str, Any]) -> str:
         return self.show(row[self.key], row) if self.key in row else ""
@@ -55,6 +56,20 @@ def _spread(value: Sequence[float] | None, _: object) -> str:
     return "-".join(units.percent(end).removesuffix(" %") for end in value) + " %" if value else ""
 
 
+def _busy_line(timeline: Mapping[str, Any], _: object) -> str:
+    return units.sparkline(timeline["utilization"], 100, lambda pair: sum(pair) / len(pair))
+
+
+def _memory_line(timeline: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    return units.sparkline(
+        timeline["memory_mib"], row["memory_total_mib"] or row["peak_memory_mib"] or 1, max
+    )
+
+
+def _seconds(seconds: float) -> str:
+    return units.duration(seconds * 1000)
+
+
 def _by_key(*columns: Column) -> dict[str, Column]:
     return {column.key: column for column in columns}
 
@@ -81,13 +96,16 @@ JOB = _by_key(
     _text("model", "Model"),
     _figure("start", "Started", units.moment),
     _figure("end", "Ended", units.moment, ""),
-    _figure("elapsed_seconds", "Elapsed", lambda seconds: units.duration(seconds * 1000)),
+    _figure("elapsed_seconds", "Elapsed", _seconds),
     _figure("tasks", "Tasks"),
     _figure("gpu_count", "GPUs"),
     Column("spread", "Spread", _spread),
     *_COMMON,
     _text("findings", "Findings"),
+    _figure("age_seconds", "Age", _seconds),
+    _figure("idle_for_seconds", "Idle for", _seconds),
 )
+SO_FAR = ("age_seconds", "idle_for_seconds")  # shown unasked only where a row has them
 JOB_DEFAULT = (
     "job",
     "name",
@@ -127,11 +145,18 @@ GPU = [
     Column("peak_memory_mib", "Peak memory", _memory),
     _figure("energy_joules", "Energy", units.energy),
 ]
+WATCHED = [
+    *_PLACE,
+    Column("timeline", "Utilisation over time", _busy_line, is_text=True, spark=True),
+    Column("timeline", "Memory over time", _memory_line, is_text=True, spark=True),
+]
+GPM = [_figure("sm_activity", "SM", units.percent), _figure("tensor_activity", "Tensor", units.percent)]
+STEP = _text("step", "Step")
 PROCESS = [
     *_PLACE,
     _figure("pid", "PID"),
     _figure("start", "Started", units.moment)._replace(is_text=True),
-    _figure("seconds", "Lived", lambda seconds: units.duration(seconds * 1000)),
+    _figure("seconds", "Lived", _seconds),
     _figure("utilization", "Busy", units.percent),
     _figure("memory_utilization", "Mem busy", units.percent),
     _figure("peak_memory_mib", "Peak", "{} MiB".format),

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpu_accounting.core.config import Config
-from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.errors import SourceError, UsageError
 from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.runs import chain
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.report.rollup import Rollup
-from gpu_accounting.report.summary import Summary, summarise
+from gpu_accounting.report.summary import Summary, so_far, summarise
 from gpu_accounting.store import jobtable, schema, sums
 from gpu_accounting.store.database import Database, connect
 from gpu_accounting.store.jobtable import JobTable
@@ -105,9 +106,28 @@ class _Reader:
         parts = {(row.job_id, row.submit) for run, _ in entries for row in run.rows[1:]}
         runs = [run for run in chain(rows) if run.key in kept or run.key not in parts]
         summaries = [summarise(run, kept.pop(run.key, (run, None))[1]) for run in runs]
-        return summaries + [summarise(run, usage) for run, usage in kept.values()]
+        return self._with_interims(summaries) + [summarise(run, usage) for run, usage in kept.values()]
+
+    def _with_interims(self, summaries: list[Summary]) -> list[Summary]:
+        running = [one.run for one in summaries if one.run.start and not one.run.end]
+        interims = self._ledger.interims.of(self._cluster, running) if self._ledger else {}
+        if not interims:
+            return summaries
+        now = time.time() - self._database.clock_offset()
+
+        def current(summary: Summary) -> Summary:
+            run = summary.run
+            aged = [(now - taken, r) for taken, r in interims.get(run.key, ()) if r.node in run.nodes]
+            return so_far(run, aged) if aged and not run.end else summary
+
+        return list(map(current, summaries))
 
     def between(self, selection: Selection, rollup: Rollup | None) -> Iterator[Summary]:
+        if selection.idle_seconds is not None and not (self._ledger and self._ledger.interims.usable):
+            raise UsageError(
+                "--idle-for needs the ledger's table gpu_interim, which this login does not see;"
+                " run gpu-accounting init-db, and give the login its grant from sql/"
+            )
         summing = None
         ids = []
         # One snapshot, so that a run that is delivered meanwhile counts once. It locks no row.

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_accounting.core import hostlist
 from gpu_accounting.core.arithmetic import from_thousandths, known_max
-from gpu_accounting.core.record import Process
+from gpu_accounting.core.record import Activity, Process
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
 from gpu_accounting.core.usage import GpuUsage, Totals
@@ -43,9 +43,23 @@ def run(summary: Summary, site: Site) -> dict[str, Any]:
     return {
         **facts(summary),
         **summary.totals.public(),
+        **freshness([summary]),
         "missing_nodes": summary.missing_nodes,
         "findings": [finding._asdict() for finding in findings.of(summary, site)],
         "gpus": [gpu(node, one) for node, one in summary.gpus],
+    }
+
+
+def freshness(runs: Sequence[Summary]) -> dict[str, Any]:
+    """Only figures from interim records have these."""
+    going = [one for one in runs if not one.run.end]
+    age_seconds = known_max(one.age_seconds for one in going)
+    spans = [one.idle_for_seconds for one in going]
+    if age_seconds is None:
+        return {}
+    return {
+        "age_seconds": age_seconds,
+        "idle_for_seconds": None if None in spans else min(s or 0 for s in spans),
     }
 
 
@@ -54,8 +68,23 @@ def gpu(node: str, one: GpuUsage) -> dict[str, Any]:
         "node": node or None,
         **one.identity._asdict(),
         **one.totals.public(),
+        **(_activity(one.activity) if one.activity else {}),
         "process_count": one.process_count,
         "processes": None if one.processes is None else list(map(process, one.processes)),
+    }
+
+
+def _activity(one: Activity) -> dict[str, Any]:
+    return {
+        "sm_activity": one.sm_activity,
+        "tensor_activity": one.tensor_activity,
+        "longest_idle_seconds": one.longest_idle_seconds,
+        "timeline": {
+            "start": one.start,
+            "seconds": one.milliseconds / 1000,
+            "utilization": list(one.utilization),
+            "memory_mib": list(one.memory_mib),
+        },
     }
 
 
@@ -67,6 +96,7 @@ def process(one: Process) -> dict[str, Any]:
         "utilization": one.utilization,
         "memory_utilization": one.memory_utilization,
         "peak_memory_mib": one.peak_memory_mib,
+        **({} if one.step is None else {"step": one.step}),
     }
 
 
@@ -109,6 +139,7 @@ def line(item: Summary | Array, site: Site) -> dict[str, Any]:
     values = {
         **facts(runs[0]),
         **hours(item.totals),
+        **freshness(runs),
         "qos": runs[0].run.last.qos or None,
         "tasks": 1,
         "spread": None,

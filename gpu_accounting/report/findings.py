@@ -38,6 +38,7 @@ def of(summary: Summary, site: Site) -> list[Finding]:
     sure = [(node, gpu) for node, gpu in summary.gpus if _is_sure(gpu)]
     used = [gpu for _, gpu in sure if gpu.process_count != 0]
     found = [*_unused(summary, sure), *_uneven(used, limits), *_low_power(summary, used, limits)]
+    found += _barely_filled(used, limits)
     # The rest speak of the whole job, so every GPU has to be known.
     if (
         summary.is_whole
@@ -49,11 +50,15 @@ def of(summary: Summary, site: Site) -> list[Finding]:
             *_waits(summary, used, limits),
             *_memory(used, site),
         ]
+    found += _idle_stretch(summary, used, found, limits)
     return [finding._replace(help=site.help.get(finding.code)) for finding in found]
 
 
 def _is_sure(gpu: GpuUsage) -> bool:
-    return gpu.totals.utilization is not None and gpu.totals.notes.isdisjoint({notes.TRUNCATED, notes.SHARED})
+    totals = gpu.totals
+    # Samples stop a little short of a run's ends.
+    covered = totals.utilization is not None and totals.measured_ms >= 0.95 * (totals.gpu_ms or 0)
+    return covered and totals.notes.isdisjoint({notes.TRUNCATED, notes.SHARED})
 
 
 def _ranks(gpu: GpuUsage) -> int:
@@ -128,6 +133,52 @@ def _low_power(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> It
         )
 
 
+def _barely_filled(used: list[GpuUsage], limits: Thresholds) -> Iterator[Finding]:
+    thin = [
+        (gpu.activity.sm_activity, gpu.totals.utilization)
+        for gpu in used
+        if gpu.activity
+        and gpu.activity.sm_activity is not None
+        and gpu.activity.sm_activity < limits.barely_filled_sm_percent
+        and (gpu.totals.utilization or 0) >= limits.barely_filled_utilization
+    ]
+    if thin:
+        sm_activity, utilization = min(thin)
+        yield Finding(
+            "barely_filled",
+            f"{words.count(len(thin), 'GPU')} had work {units.percent(utilization)} of the time,"
+            f" but as little as {units.percent(sm_activity)} SM activity.",
+            "Its kernels are too small to fill it. Use larger batches, or a smaller GPU or a share of one.",
+        )
+
+
+def _idle_stretch(
+    summary: Summary, used: list[GpuUsage], found: list[Finding], limits: Thresholds
+) -> list[Finding]:
+    run = summary.run
+    if any(row.suspended_seconds for row in run.rows):
+        return []
+    seconds = max((gpu.activity.longest_idle_seconds for gpu in used if gpu.activity), default=0)
+    if not seconds or seconds < max(
+        limits.idle_minutes * 60, limits.idle_percent / 100 * run.elapsed_ms / 1000
+    ):
+        return []
+    said = {
+        "late_start": min(gpu.first_start or 0 for gpu in used) - run.start,
+        "late_end": run.end - max(gpu.last_end or 0 for gpu in used),
+    }
+    if any(said.get(finding.code, 0) >= 0.9 * seconds for finding in found):
+        return []
+    return [
+        Finding(
+            "idle_stretch",
+            f"A GPU did nothing for {units.duration(seconds * 1000)} on end,"
+            f" of {units.duration(run.elapsed_ms)}.",
+            "See in the timeline when, and move what the job does then into a job without GPUs.",
+        )
+    ]
+
+
 def _low_utilization(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> Iterator[Finding]:
     share = summary.totals.utilization or 0
     if used:
@@ -185,6 +236,8 @@ def _memory(used: list[GpuUsage], site: Site) -> Iterator[Finding]:
             " use smaller batches or a larger GPU.",
         )
         return
+    if any(notes.SAMPLED in gpu.totals.notes for gpu in used):
+        return  # a peak between two samples would not fit the smaller GPU
     upper_mib = max(gpu.totals.peak_memory_upper_mib or 0 for gpu in used)
     needed_gib = upper_mib / 1024 * (1 + limits.memory_margin_percent / 100)
     # A model that is sold as 80 GB reports a little less, and is not smaller than itself.

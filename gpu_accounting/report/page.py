@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """Each GPU's processes along a run's time. Only HTML draws charts."""
+    """Each GPU's samples and processes along a run's time. Only HTML draws charts."""
 
     summary: Summary
 

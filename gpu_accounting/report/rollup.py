@@ -14,7 +14,7 @@ from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.runs import count_of
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
-from gpu_accounting.core.usage import Totals, add
+from gpu_accounting.core.usage import Totals, Usage, add
 from gpu_accounting.report.summary import Summary
 
 FIELDS = ("user", "account", "partition", "qos", "cluster")
@@ -223,6 +223,8 @@ class Rollup:
 
     def add_summary(self, summary: Summary) -> None:
         run = summary.run
+        if summary.age_seconds is not None:  # a sum must not depend on when the watchers last spoke
+            summary = Summary(run, Usage())
         seen: set[Any] = set()
         for piece in _by_place(summary) if set(PLACES) & set(self.fields) else _by_row(summary):
             values = tuple(

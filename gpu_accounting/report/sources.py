@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpu_accounting.core import jobids
 from gpu_accounting.core.config import Config
-from gpu_accounting.core.errors import SourceError
+from gpu_accounting.core.errors import SourceError, UsageError
 from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.runs import Row, chain
 from gpu_accounting.core.selection import Selection
@@ -34,6 +34,7 @@ class Source(NamedTuple):
 
     def named(self, ids: Sequence[JobId], selection: Selection) -> tuple[list[Summary], list[JobId]]:
         """The runs of these jobs that the selection admits, oldest first, and the ids that name no job."""
+        self._check(selection)
         if self._is_database:
             with self._remedied():
                 from gpu_accounting.report import database  # it takes longer to import than sacct to answer
@@ -54,6 +55,7 @@ class Source(NamedTuple):
         self, selection: Selection, keys: Sequence[str] = (), rollup: Rollup | None = None
     ) -> Iterator[Summary]:
         """The runs that held GPUs, in no order. Those that can be summed unread go into `rollup` instead."""
+        self._check(selection)
         if self._is_database:
             found = self.watch(self._from_database(selection, rollup))
         else:
@@ -62,6 +64,13 @@ class Source(NamedTuple):
             rows = lines.rows(lines.sum_the_plain(read, selection, rollup) if rollup else read, self.warn)
             found = lines.summaries(rows, lambda held: self._completed(held, selection))
         return (one for one in found if one.run.start and one.held_gpus and _admits(selection, one))
+
+    def _check(self, selection: Selection) -> None:
+        if selection.idle_seconds is not None and (not self._is_database or self.name == "ledger"):
+            raise UsageError(
+                "--idle-for needs --source db, as only the database has the figures of running jobs;"
+                " for one job of your own, use --live"
+            )
 
     def _text(self, selection: Selection, keys: Sequence[str]) -> saved.Lines:
         read = saved.read(self.text, self.warn)
@@ -124,6 +133,10 @@ def _admits(selection: Selection, summary: Summary) -> bool:
     if selection.min_gpu_hours is not None and (totals.gpu_ms or 0) < selection.min_gpu_hours * HOUR_MS:
         return False
     if selection.below is not None and not (summary.is_whole and (totals.utilization or 0) < selection.below):
+        return False
+    if selection.idle_seconds is not None and (summary.idle_for_seconds or 0) < max(
+        1, selection.idle_seconds
+    ):
         return False
     if selection.models:
         names = [gpu.identity.name or "" for _, gpu in summary.gpus]

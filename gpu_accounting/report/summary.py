@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.measure import measure_node
+from gpu_accounting.core.record import Record
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import GpuUsage, Totals, Usage
 from gpu_accounting.formats import comment, legacy
+
+# A node is silent once its next interim record is this late: a fifth of a period, and a delivery.
+_OVERDUE = 1.2
+_DELIVERY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,9 @@ class Summary:
     run: Run
     usage: Usage
     unreadable: str | None = None  # why the comment could not be read
+    # Of a run that goes on, and has figures from interim records.
+    age_seconds: int | None = None  # of the oldest
+    idle_for_seconds: int | None = None  # None unless every GPU's is known, and recent
 
     @cached_property
     def totals(self) -> Totals:
@@ -65,6 +75,24 @@ def summarise(run: Run, kept: Usage | None = None) -> Summary:
     if not run.last.timed and not usage.counted:
         usage = _untimed(usage)
     return Summary(run, usage.vetted(run), unreadable)
+
+
+def so_far(run: Run, interims: Sequence[tuple[float, Record]]) -> Summary:
+    """From each node's last interim record, and its age in seconds."""
+    usage = Usage(saw_allocation=run.last.gres is not None)
+    for _, record in interims:
+        usage = usage.merge(run, measure_node(record, run))
+    spans = [node.idle_seconds for node in usage.nodes]
+    all_heard = not usage.totals(run).notes & {notes.MISSING_NODES, notes.MISSING_GPUS} and all(
+        age <= _OVERDUE * (record.renewed_seconds or 0) + _DELIVERY_SECONDS for age, record in interims
+    )
+    idle = all_heard and run.last.state == "RUNNING" and None not in spans
+    return Summary(
+        run,
+        usage,
+        age_seconds=max(0, round(max(age for age, _ in interims))),
+        idle_for_seconds=min(span or 0 for span in spans) if idle else None,
+    )
 
 
 def _fuller(run: Run, kept: Usage, commented: Usage) -> Usage:

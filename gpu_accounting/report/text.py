@@ -76,7 +76,7 @@ def _cell(column: Column, row: Cells, style: Style) -> str:
     text = column.cell(row)
     if column.bar and row.get(column.key) is not None:
         return f"{units.bar(row[column.key], style.unicode)} {text:>5}"
-    return text
+    return text.translate(units.ASCII_SPARKS) if column.spark and not style.unicode else text
 
 
 def _least_width(column: Column, texts: Sequence[str]) -> int:

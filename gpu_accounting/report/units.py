@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Callable, Sequence
 
 UNKNOWN = "unknown"
+SPARKS = "_▁▂▃▄▅▆▇█"
+ASCII_SPARKS = str.maketrans(SPARKS, "_.:-=+*%#")
 _BAR_CELLS = 10
 
 
@@ -23,6 +27,15 @@ def bar(value: float, unicode: bool) -> str:
     full, empty = "█░" if unicode else "#."
     cells = min(_BAR_CELLS, int(value / 100 * _BAR_CELLS + 0.5))
     return full * cells + empty * (_BAR_CELLS - cells)
+
+
+def sparkline(points: Sequence[int | None], top: float, summary: Callable[[list[int]], float]) -> str:
+    """Two points to a cell. The lowest mark is for nothing at all, and a question mark for unknown."""
+    pairs = ([point for point in points[n : n + 2] if point is not None] for n in range(0, len(points), 2))
+    steps = len(SPARKS) - 1
+    return "".join(
+        SPARKS[min(steps, math.ceil(steps * summary(pair) / top))] if pair else "?" for pair in pairs
+    )
 
 
 def _gib(mib: int) -> str:

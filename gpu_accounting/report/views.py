@@ -71,17 +71,30 @@ def run(title: str, summary: Summary, found: Sequence[Finding], *, processes: bo
         "node": "Total",
         **({"name": words.count(count, "GPU")} if count else {}),
     }
+    gpus = list(gpu_rows(summary))
     blocks: list[Block] = [
         Heading(f"{title}: {row.name}" if row.name else title, ", ".join(filter(None, facts))),
-        Table(columns.GPU, list(gpu_rows(summary)), total, keys=2),
+        Table(columns.GPU, gpus, total, keys=2),
+        *_watched([gpu for gpu in gpus if "timeline" in gpu]),
         Timeline(summary),
     ]
     if processes:
         rows = process_rows(summary)
-        blocks.append(Table(columns.PROCESS, rows, keys=3) if rows else Text(["No processes are on record."]))
+        blocks.append(
+            Table(process_columns(rows), rows, keys=3) if rows else Text(["No processes are on record."])
+        )
     said = any(finding.code in ("unused_gpus", "exclusive_gpus", "crowded_gpu") for finding in found)
     sentences = [words.gpu_time(summary.totals), *words.explanations(summary, unused=not said)]
-    return [*blocks, Text(sentences), *advice(found)]
+    return [*blocks, Text(sentences + words.unlisted(summary) * processes), *advice(found)]
+
+
+def _watched(rows: Sequence[Cells]) -> list[Block]:
+    metered = any(row[column.key] is not None for row in rows for column in columns.GPM)
+    return [Table(columns.WATCHED + columns.GPM * metered, rows, keys=2)] if rows else []
+
+
+def process_columns(rows: Sequence[Cells]) -> list[Column]:
+    return columns.PROCESS + [columns.STEP] * any("step" in row for row in rows)
 
 
 def gpu_rows(summary: Summary) -> Iterator[dict[str, Any]]:
@@ -116,7 +129,9 @@ def listing(
         dull = {"spread"} if not any(row["spread"] for row in rows) else set()
         dull |= {key for key in ("name", "state") if not any(row[key] for row in rows)}
         dull |= {"user"} if len({row["user"] for row in rows}) == 1 else set()
-        keys = [key for key in columns.JOB_DEFAULT if key not in dull]
+        so_far = [key for key in columns.SO_FAR if any(key in row for row in rows)]
+        dull |= {"state"} if so_far and len({row["state"] for row in rows}) == 1 else set()
+        keys = [key for key in (*columns.JOB_DEFAULT, *so_far) if key not in dull]
         keys[1:1] = ["cluster"] * (len({row["cluster"] for row in rows}) > 1)
         chosen = columns.choose(columns.JOB, keys)
     return Table(
@@ -139,6 +154,10 @@ def list_page(
     totals = add(item.totals for item in items)
     total = {key: value for key, value in document.hours(totals).items() if key != "gpu_count"}
     sentences = [words.gpu_time(totals), words.SHARE_OF_MEASURED]
+    if any("age_seconds" in row for row in rows):
+        sentences.append(
+            "A running job's figures are as old as its Age, and Idle for goes up to that moment."
+        )
     if flagged := [row["job"].partition("_[")[0] for row in rows if row["findings"]]:
         sentences.append(
             f"{words.count(len(flagged), 'job')} could do better: see gpu-report --job {flagged[-1]}"

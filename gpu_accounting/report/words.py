@@ -19,10 +19,18 @@ _MEANINGS = {
     notes.NODE_LOST: "the node failed, so the figures stop at its last checkpoint",
     notes.NVML_ERROR: "what is unknown could not be read, because the driver failed or the GPU was not found",
     notes.PID_NAMESPACE: "use is unknown, because the driver hides it from a slurmd in a container",
+    notes.SAMPLED: "the figures come from samples, which can miss short processes and brief peaks",
     notes.SHARED: "the GPU was shared, so what cannot be told apart from others' use is unknown",
     notes.TIMEOUT: "what is unknown could not be read, because the driver did not answer in time",
     notes.TRUNCATED: "the figures are lower bounds, because the records of some processes were lost",
     notes.UNSUPPORTED: "what is unknown is something that this GPU or its driver does not measure",
+}
+# Where samples stood in, these say why they had to.
+_SAMPLED_MEANINGS = {
+    notes.ACCOUNTING_OFF: "the driver's accounting was off during the run",
+    notes.CLEARED: "something cleared the driver's records or reset the GPU",
+    notes.MIG: "utilisation is unknown, because the driver gives none for MIG slices",
+    notes.PID_NAMESPACE: "the driver hides its accounting from a slurmd in a container",
 }
 _NAMED_GPUS = 4
 
@@ -94,6 +102,10 @@ def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
     for code in sorted(totals.notes - DERIVED_NOTES):
         gpus = [(node, gpu.identity.index) for node, gpu in summary.gpus if code in gpu.totals.notes]
         meaning = _MEANINGS.get(code, f"a later release noted {code}")
+        if notes.SAMPLED in totals.notes and all(
+            notes.SAMPLED in gpu.totals.notes for _, gpu in summary.gpus if code in gpu.totals.notes
+        ):
+            meaning = _SAMPLED_MEANINGS.get(code, meaning)
         if 0 < len(gpus) < len(summary.gpus):
             sentences.append(f"For {which(gpus, summary)}, {meaning}.")
         else:
@@ -105,9 +117,38 @@ def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
         sentences.append("Utilisation needs the job's length: give sacct's Start, End and AllocTRES as well.")
     elif not summary.run.elapsed_ms:
         sentences.append("The job took no time, so utilisation does not apply.")
-    if any(gpu.totals.peak_memory_mib != gpu.totals.peak_memory_upper_mib for _, gpu in summary.gpus):
-        sentences.append("A range of memory runs from the largest process to all that were alive together.")
+    ranged = [
+        gpu for _, gpu in summary.gpus if gpu.totals.peak_memory_mib != gpu.totals.peak_memory_upper_mib
+    ]
+    if ranged:
+        low = "most that was seen at once" if all(gpu.activity for gpu in ranged) else "largest process"
+        sentences.append(f"A range of memory runs from the {low} to all that were alive together.")
+    return sentences + _of_the_watcher(summary)
+
+
+def _of_the_watcher(summary: Summary) -> list[str]:
+    gpus = [gpu for _, gpu in summary.gpus]
+    sentences = []
+    if any(gpu.activity and gpu.activity.sm_activity is not None for gpu in gpus):
+        sentences.append(
+            "SM and Tensor are how much of the GPU's cores was active, and are no part of its utilisation."
+        )
+    if any((gpu.totals.milligpus or WHOLE) < WHOLE and gpu.totals.utilization is not None for gpu in gpus):
+        sentences.append(
+            "On a shared GPU, utilisation is that of the job's share. Its processes' is of the whole GPU."
+        )
+    if summary.age_seconds is not None:
+        sentences.append(
+            f"The job is still running. Its figures are {units.duration(summary.age_seconds * 1000)} old."
+        )
     return sentences
+
+
+def unlisted(summary: Summary) -> list[str]:
+    left = sum(
+        (gpu.process_count or 0) - len(gpu.processes) for _, gpu in summary.gpus if gpu.processes is not None
+    )
+    return [f"The figures also count processes that are not listed: {left:,} of them."] * (left > 0)
 
 
 def which(gpus: list[tuple[str, int | None]], summary: Summary) -> str:

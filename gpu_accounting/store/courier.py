@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from gpu_accounting import log
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.errors import FormatError, GpuAccountingError
-from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool
+from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool, is_interim
 
 SPREAD_SECONDS_PER_NODE = 0.04  # a little over what one delivery, with its TLS handshake, costs a server
 _SPREAD_LIMIT_SECONDS = 300
@@ -106,7 +106,8 @@ class Courier:
         for plan in due:
             name = plan.entry.name
             outcome = outcomes.get(plan.entry)
-            if outcome and outcome.shelf == DELIVERED and not outcome.reason and config.database:
+            delivered = outcome and outcome.shelf == DELIVERED and not outcome.reason
+            if delivered and config.database and not is_interim(name):
                 plan.recheck(now)
             elif not (outcome and outcome.shelf == WAITING and plan.retry(now)):
                 del self._plans[name]

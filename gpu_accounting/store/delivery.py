@@ -13,7 +13,7 @@ from gpu_accounting.core import matching
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, GpuAccountingError, NewerFormatError
 from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import Record
+from gpu_accounting.core.record import INTERIM, NODE_LOST, Record
 from gpu_accounting.core.runs import Run, chain
 from gpu_accounting.core.usage import NodeUsage
 from gpu_accounting.formats import comment as comments
@@ -64,8 +64,12 @@ class Delivery:
 
     def deliver(self, record: Record) -> bool:
         """Return once the record is stored, with whether anything had to be written."""
+        if record.kind == INTERIM:
+            return self._deliver_interim(record)
         table = self.table(record.cluster or self._config.cluster or "")
-        run = self._find_run(table, record)
+        return self.deliver_to(table, self._find_run(table, record), record)
+
+    def deliver_to(self, table: JobTable, run: Run, record: Record) -> bool:
         # On a collecting host the record may be of any node, whose clock cannot be asked.
         node = measure_node(record, run, None if self._config.forward_dir else self._clock_offset)
         newer_ledger = None
@@ -88,6 +92,22 @@ class Delivery:
         if newer_ledger:
             raise NotYetError(str(newer_ledger))
         return written
+
+    def _deliver_interim(self, record: Record) -> bool:
+        """To the ledger alone, since writing to a running job's row has killed slurmdbd."""
+        try:
+            ledger = self.ledger
+        except NewerFormatError:
+            return False
+        if not ledger or not ledger.interims.usable:
+            return False
+        run = self._find_run(self.table(record.cluster or self._config.cluster or ""), record)
+        taken = record.epilog_at - (0 if self._config.forward_dir else self._clock_offset)
+        node = measure_node(record, run)
+        if run.end and ledger.has(run, measure_node(record._replace(kind=NODE_LOST), run)):
+            return False
+        ledger.interims.put(run, record, node, taken)
+        return True
 
     def turn(self, run: Run) -> contextlib.AbstractContextManager[None]:
         # Lock names are server-wide, and MySQL allows 64 characters.
@@ -130,7 +150,7 @@ class Delivery:
         fitting = matching.candidates(record, runs, self._clock_offset)
         if not fitting:
             raise NoRowError(f"Slurm has no row for this run of job {record.job_id} on {record.node}")
-        if not all(run.end for run in fitting):
+        if record.kind != INTERIM and not all(run.end for run in fitting):
             raise NotYetError("the job's row has no end time yet")
         if len(fitting) > 1:
             raise UndeliverableError(f"it fits {len(fitting)} runs of job {record.job_id} equally well")

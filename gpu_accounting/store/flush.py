@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, NewerFormatError, SourceError
-from gpu_accounting.core.record import Record
+from gpu_accounting.core.record import INTERIM, Record
 from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool
 from gpu_accounting.store.database import StatementError, connect
 from gpu_accounting.store.delivery import NO_ROW_DAYS, Delivery, NoRowError, NotYetError, UndeliverableError
 from gpu_accounting.store.forward import ForwardDirectory
 
+_INTERIM_SECONDS = 3600
 _ISOLATION_WARNING = (
     "the database has innodb_snapshot_isolation on, under which any other writer can make slurmdbd lose rows"
     " or exit, above all with CommitDelay; switch it off, as Slurm's manual requires"
@@ -100,7 +101,7 @@ class Flush:
             def forward(entry: Entry, record: Record) -> bool:
                 if entry.shelf == WAITING:
                     directory.send(self._spool, entry)
-                return False
+                return entry.shelf == WAITING
 
             yield forward
         except OSError as error:
@@ -113,6 +114,8 @@ class Flush:
             age_seconds = self._spool.age_seconds(entry)
         except FileNotFoundError:
             return None
+        if record.kind == INTERIM:
+            return self._try_interim(send, entry, record, age_seconds)
         try:
             written = send(entry, record)
         except NoRowError as error:
@@ -133,6 +136,23 @@ class Flush:
             with contextlib.suppress(OSError):
                 self._spool.forget(entry)
         return None
+
+    def _try_interim(
+        self, send: Callable[[Entry, Record], bool], entry: Entry, record: Record, age_seconds: float
+    ) -> Outcome | None:
+        """It is never set aside: one that has nowhere to go is dropped, as a better one will come."""
+        try:
+            written = send(entry, record)
+        except (NotYetError, StatementError) as error:
+            if age_seconds < _INTERIM_SECONDS:
+                return Outcome(entry, WAITING, str(error))
+            written = False
+        except (UndeliverableError, ArithmeticError, LookupError, TypeError, ValueError):
+            written = False
+        with contextlib.suppress(OSError, FormatError):
+            if self._spool.read(entry) == record:  # or else the watcher has put the next in its place
+                self._spool.forget(entry)
+        return Outcome(entry, DELIVERED) if written else None
 
     def _file(self, outcome: Outcome) -> Outcome:
         """Make the spool say what became of the record."""

@@ -3,34 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from gpu_accounting.core import notes
-from gpu_accounting.core.record import Identity, Process
-from gpu_accounting.core.runs import Row, Run
-from gpu_accounting.core.usage import DERIVED_NOTES, Detail, GpuUsage, NodeUsage, Totals, Usage, add
-from gpu_accounting.store import schema
+from gpu_accounting.core.record import Process
+from gpu_accounting.core.runs import Run
+from gpu_accounting.core.usage import Detail, NodeUsage, Totals, Usage, add, standing
+from gpu_accounting.store import rows, schema
 from gpu_accounting.store.database import Database
+from gpu_accounting.store.interim import Interims
 from gpu_accounting.store.jobtable import batches
-from gpu_accounting.store.schema import FINAL, LEGACY, MISSING, devices, nodes, processes, runs, sources
+from gpu_accounting.store.rows import Entry
+from gpu_accounting.store.schema import (
+    FINAL,
+    LEGACY,
+    MISSING,
+    NODE_LOST,
+    devices,
+    nodes,
+    processes,
+    runs,
+    sources,
+)
 
-_ROW_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "comment"]
 _INSERT_ROWS = 2000
-_LARGEST = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
 _ENTRIES = sa.select(runs, sources.c.slurm_rows).join_from(runs, sources, sources.c.run_id == runs.c.run_id)
-
-
-class Entry(NamedTuple):
-    """A run in the ledger."""
-
-    run_id: int
-    run: Run  # as Slurm had it when it was last written
-    usage: Usage  # without its nodes
 
 
 class Ledger:
@@ -40,23 +41,28 @@ class Ledger:
     locks a gap, and the writers of two different runs deadlock.
     """
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, version: int = len(schema.STEPS)) -> None:
         self._database = database
+        self._version = version
+        self.interims = Interims(database, version)
 
     @classmethod
     def open(cls, database: Database) -> Ledger | None:
-        return cls(database) if schema.is_there(database) else None
+        version = schema.version(database)
+        return cls(database, version) if version else None
 
     def has(self, run: Run, node: NodeUsage) -> bool:
-        """Whether the node is there already, by this record or an earlier one."""
+        """Whether the node is there already, by this record or a better one."""
         query = sa.select(nodes.c.kind, nodes.c.epilog_ms, nodes.c.detail)
         query = query.join_from(runs, nodes, nodes.c.run_id == runs.c.run_id)
         return _stands(self._database.execute(query.where(_is(run), nodes.c.node == node.node)).first(), node)
 
     def add(self, run: Run, node: NodeUsage) -> bool:
-        """Count a node once, by its earliest record. False if that changed nothing."""
+        """Count a node once, by its best record. False if that changed nothing."""
         with self._database.transaction():
-            return self._add(run, node)
+            changed = self._add(run, node)
+        self.interims.remove(run, node.node)
+        return changed
 
     def enter(self, run: Run, usage: Usage) -> bool:
         """Enter a run, with whatever a comment knows of it. False if the ledger knew as much."""
@@ -103,14 +109,14 @@ class Ledger:
             for name, kind in kinds.items():
                 if kind == MISSING and name not in silent:
                     self._delete(nodes, entry.run_id, name)
-            unknown = _figures(Totals(notes=frozenset({notes.NO_RECORD})))
+            unknown = rows.figures(Totals(notes=frozenset({notes.NO_RECORD})))
             values = {"run_id": entry.run_id, "kind": MISSING, "detail": Detail.NODES, **unknown}
             self._insert(nodes, [{**values, "node": name} for name in sorted(silent - set(kinds))])
 
     def entries(self, cluster: str, numbers: Iterable[int], column: str = "id_job") -> list[Entry]:
         """The runs with these raw ids."""
         return [
-            _read_entry(row)
+            rows.read_entry(row)
             for batch in batches(numbers)
             for row in self._database.execute(
                 _ENTRIES.where(runs.c.cluster == cluster, runs.c[column].in_(batch))
@@ -150,7 +156,7 @@ class Ledger:
 
     def _entry(self, run: Run) -> Entry | None:
         row = self._database.execute(_ENTRIES.where(_is(run))).first()
-        return _read_entry(row) if row else None
+        return rows.read_entry(row) if row else None
 
     def _add(self, run: Run, node: NodeUsage) -> bool:
         entry = self._entry(run)
@@ -187,9 +193,9 @@ class Ledger:
         count = self._database.execute(sa.select(sa.func.count()).where(reported)).scalar_one()
         if count < bin(entry.usage.counted).count("1"):
             return entry.usage
-        rows = self._database.execute(nodes.select().where(reported)).all()
+        found = self._database.execute(nodes.select().where(reported)).all()
         return entry.usage._replace(
-            reported=add(map(_totals, rows)), detail=Detail(max(row.detail for row in rows))
+            reported=add(map(rows.read_totals, found)), detail=Detail(max(row.detail for row in found))
         )
 
     def _put_run(self, entry: Entry | None, run: Run, usage: Usage) -> int:
@@ -213,33 +219,37 @@ class Ledger:
             "node_count": len(run.nodes),
             "cpus": max(row.cpus for row in run.rows),
             "gpu_types": ",".join(sorted(kind[4:] for kind in kinds if kind.startswith("gpu:"))),
-            **_figures(usage.totals(run)),
+            **rows.figures(usage.totals(run)),
             "reported_milligpus": usage.reported.milligpus,
             "reported_gpu_ms": usage.reported.gpu_ms,
             "reported_nodes": f"{usage.counted:x}",
             "saw_allocation": usage.saw_allocation,
             "detail": usage.detail,
         }
-        source = {"slurm_rows": _write_rows(run)}
+        source = {"slurm_rows": rows.write_rows(run)}
         if not entry:
-            run_id = int(self._database.execute(runs.insert(), [_fitted(runs, values)]).lastrowid)
+            run_id = int(
+                self._database.execute(runs.insert(), [rows.fitted(runs, values, self._version)]).lastrowid
+            )
             self._insert(sources, [{"run_id": run_id, **source}])
             return run_id
-        self._database.execute(runs.update().where(runs.c.run_id == entry.run_id), [_fitted(runs, values)])
-        if source["slurm_rows"] != _write_rows(entry.run):
+        self._database.execute(
+            runs.update().where(runs.c.run_id == entry.run_id), [rows.fitted(runs, values, self._version)]
+        )
+        if source["slurm_rows"] != rows.write_rows(entry.run):
             self._database.execute(sources.update().where(sources.c.run_id == entry.run_id), [source])
         return entry.run_id
 
-    def _put_node(self, run_id: int, node: NodeUsage, kind: str = FINAL) -> None:
+    def _put_node(self, run_id: int, node: NodeUsage, kind: str | None = None) -> None:
+        kind = kind or (NODE_LOST if node.is_lost else FINAL)
         key = {"run_id": run_id, "node": node.node}
         facts = {"kind": kind, "epilog_ms": node.epilog_ms, "detail": _detail(node)}
-        self._insert(nodes, [{**key, **facts, **_figures(node.totals)}])
+        self._insert(nodes, [{**key, **facts, **rows.figures(node.totals)}])
         gpus: list[dict[str, Any]] = []
         listed: list[dict[str, Any]] = []
         for place, gpu in enumerate(node.gpus):
             gpu_key = {**key, "place": place}
-            identity = {**gpu.identity._asdict(), "gpu_index": gpu.identity.index}
-            gpus.append({**gpu_key, **identity, **gpu._asdict(), **_figures(gpu.totals)})
+            gpus.append({**gpu_key, **rows.write_gpu(gpu)})
             listed += [
                 {**gpu_key, "ordinal": ordinal, **process._asdict()}
                 for ordinal, process in enumerate(gpu.processes or ())
@@ -247,9 +257,9 @@ class Ledger:
         self._insert(devices, gpus)
         self._insert(processes, listed)
 
-    def _insert(self, table: sa.Table, rows: Sequence[dict[str, Any]]) -> None:
-        for first in range(0, len(rows), _INSERT_ROWS):
-            fitted = [_fitted(table, row) for row in rows[first : first + _INSERT_ROWS]]
+    def _insert(self, table: sa.Table, values: Sequence[dict[str, Any]]) -> None:
+        for first in range(0, len(values), _INSERT_ROWS):
+            fitted = [rows.fitted(table, row, self._version) for row in values[first : first + _INSERT_ROWS]]
             self._database.execute(table.insert(), fitted)
 
     def _delete(self, table: sa.Table, run_id: int, node: str) -> None:
@@ -263,17 +273,19 @@ class Ledger:
         found = defaultdict(list)
         for batch in batches(run_ids):
             for row in self._rows(processes, batch) if detail <= Detail.PROCESSES else ():
-                listed[row.run_id, row.node, row.place].append(Process._make(row[-len(Process._fields) :]))
+                listed[row.run_id, row.node, row.place].append(Process(*row[len(processes.primary_key) :]))
             for row in self._rows(devices, batch) if detail <= Detail.GPUS else ():
-                gpus[row.run_id, row.node].append(_gpu(row, listed[row.run_id, row.node, row.place]))
+                gpus[row.run_id, row.node].append(rows.read_gpu(row, listed[row.run_id, row.node, row.place]))
             for row in self._rows(nodes, batch):
                 if row.kind != MISSING:
-                    node = NodeUsage(row.node, row.epilog_ms, _totals(row), tuple(gpus[row.run_id, row.node]))
+                    node = NodeUsage(
+                        row.node, row.epilog_ms, rows.read_totals(row), tuple(gpus[row.run_id, row.node])
+                    )
                     found[row.run_id].append(node)
         return found
 
     def _rows(self, table: sa.Table, run_ids: list[int]) -> Iterable[sa.Row[Any]]:
-        query = table.select().where(table.c.run_id.in_(run_ids))
+        query = sa.select(*schema.columns(table, self._version)).where(table.c.run_id.in_(run_ids))
         return self._database.execute(query.order_by(*table.primary_key))
 
 
@@ -293,58 +305,13 @@ def _detail(node: NodeUsage) -> Detail:
 
 
 def _stands(old: sa.Row[Any] | None, new: NodeUsage) -> bool:
-    """Of two final records the earlier stands, and of two copies of one record the fuller."""
-    if old is None or old.kind != FINAL:
+    """Of two copies of one record, the fuller stands."""
+    if old is None or old.kind not in (FINAL, NODE_LOST):
         return False
-    return (old.epilog_ms, old.detail) <= (new.epilog_ms, _detail(new))
-
-
-def _figures(totals: Totals) -> dict[str, Any]:
-    return {**totals._asdict(), "notes": ",".join(sorted(totals.notes))}
-
-
-def _totals(row: sa.Row[Any]) -> Totals:
-    totals = Totals._make(getattr(row, key) for key in Totals._fields)
-    return totals._replace(notes=frozenset(row.notes.split(",")) - {""})
-
-
-def _fitted(table: sa.Table, values: dict[str, Any]) -> dict[str, Any]:
-    """The values that the table has columns for. One that does not fit must not cost the record."""
-    return {
-        column.name: _fit(column, values.get(column.name))
-        for column in table.columns
-        if column.name in values or column.nullable
-    }
-
-
-def _fit(column: sa.ColumnElement[Any], value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()[: getattr(column.type, "length", None)]
-    if value is None:
-        return None
-    largest = _LARGEST[type(column.type)]  # type: ignore[index]
-    return int(value) if value <= largest else None if getattr(column, "nullable", False) else largest
-
-
-def _write_rows(run: Run) -> str:
-    rows = [{key: getattr(row, key) for key in _ROW_FIELDS} for row in run.rows]
-    return json.dumps(rows, separators=(",", ":"), sort_keys=True)
-
-
-def _read_entry(row: sa.Row[Any]) -> Entry:
-    rows = (Row(**{key: v[key] for key in _ROW_FIELDS if key in v}) for v in json.loads(row.slurm_rows))
-    totals = _totals(row)
-    reported = totals._replace(
-        milligpus=row.reported_milligpus, gpu_ms=row.reported_gpu_ms, notes=totals.notes - DERIVED_NOTES
+    return (standing(old.kind == NODE_LOST, old.epilog_ms), old.detail) <= (
+        standing(new.is_lost, new.epilog_ms),
+        _detail(new),
     )
-    usage = Usage(reported, int(row.reported_nodes, 16), (), Detail(row.detail), bool(row.saw_allocation))
-    return Entry(row.run_id, Run(tuple(rows)), usage)
-
-
-def _gpu(row: sa.Row[Any], listed: list[Process]) -> GpuUsage:
-    identity = Identity(row.gpu_index, *(getattr(row, key) for key in Identity._fields[1:]))
-    whole = tuple(listed) if len(listed) == row.process_count else None
-    return GpuUsage(identity, _totals(row), row.process_count, row.first_start, row.last_end, whole)
 
 
 def _with_nodes(entry: Entry, found: list[NodeUsage]) -> Usage:

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from gpu_accounting.core import notes
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, SourceError
+from gpu_accounting.core.record import NODE_LOST
 from gpu_accounting.core.runs import Run, chain
 from gpu_accounting.core.usage import Detail, Totals, Usage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import legacy, styles
 from gpu_accounting.store import jobtable
 from gpu_accounting.store.database import StatementError, connect
-from gpu_accounting.store.delivery import Delivery, NotYetError
+from gpu_accounting.store.delivery import Delivery, NotYetError, UndeliverableError
 from gpu_accounting.store.jobtable import JobTable
 from gpu_accounting.store.ledger import Ledger
 
@@ -30,6 +31,7 @@ class Repairs:
     copied: int = 0
     legacy: int = 0
     unreported: int = 0
+    lost: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -75,6 +77,8 @@ class _Mender:
     done: Repairs
 
     def mend(self, runs: Sequence[Run]) -> None:
+        if not self.importing:
+            runs = self._with_lost_nodes(runs)
         entries = self.ledger.entries(self.table.cluster, (run.last.job_id for run in runs))
         missing = self.ledger.missing(entries)
         kept = {entry.run.key: (entry.usage, missing[entry.run_id]) for entry in entries}
@@ -90,6 +94,24 @@ class _Mender:
                 self.done.problems.append(
                     f"job {run.last.label} on {self.table.cluster} is left as it is: {error}"
                 )
+
+    def _with_lost_nodes(self, runs: Sequence[Run]) -> list[Run]:
+        """Count the nodes that never came back by their last interim records, and read those runs again."""
+        overdue = [run for run in runs if self.now - run.end > UNREPORTED_SECONDS]
+        interims = self.ledger.interims.of(self.table.cluster, overdue)
+        for run in overdue:
+            for _, record in interims.get(run.key, ()):
+                try:
+                    self.done.lost += self.delivery.deliver_to(
+                        self.table, run, record._replace(kind=NODE_LOST)
+                    )
+                    self.ledger.interims.remove(run, record.node)
+                except (NotYetError, StatementError, UndeliverableError, ValueError) as error:
+                    self.done.problems.append(
+                        f"job {run.last.label} on {record.node} is left as it is: {error}"
+                    )
+        again = {run.key: run for run in chain(self.table.rows_of(job_id for job_id, _ in interims))}
+        return [again.get(run.key, run) for run in runs]
 
     def _mend(self, run: Run, kept: Usage | None, missing: set[str]) -> None:
         """`kept` is what the ledger has of the run, and `missing` the nodes that it lists as such."""

@@ -23,16 +23,26 @@ _DENIED = (1044, 1142, 1143, 1227)
 
 # What a row of gpu_node stands for. A final record replaces a row of any other kind.
 FINAL = "final"
+NODE_LOST = "node_lost"
 MISSING = "missing"
 LEGACY = "legacy"
 
 
 class LedgerVersionError(NewerFormatError):
-    """The ledger is not at this release's version, and must be left as it is."""
+    """The ledger comes from a later release, and must be left as it is."""
 
 
 def _table(name: str, *parts: Any) -> sa.Table:
     return sa.Table(name, _METADATA, *parts)
+
+
+def _added(name: str, kind: Any, version: int) -> sa.Column[Any]:
+    return sa.Column(name, kind, info={"since": version})
+
+
+def columns(table: sa.Table, version: int) -> list[sa.Column[Any]]:
+    """Those that the table has in a ledger of this version."""
+    return [column for column in table.columns if column.info.get("since", 1) <= version]
 
 
 def _figures() -> list[sa.Column[Any]]:
@@ -129,6 +139,11 @@ devices = _table(
     sa.Column("process_count", sa.Integer),
     sa.Column("first_start", sa.BigInteger),
     sa.Column("last_end", sa.BigInteger),
+    # The watcher's. The first three repeat parts of the last, for SQL.
+    _added("sm_activity", sa.Double, 2),
+    _added("tensor_activity", sa.Double, 2),
+    _added("longest_idle_seconds", sa.BigInteger, 2),
+    _added("activity", sa.Text, 2),
 )
 
 processes = _table(
@@ -141,6 +156,20 @@ processes = _table(
     sa.Column("utilization", sa.SmallInteger),
     sa.Column("memory_utilization", sa.SmallInteger),
     sa.Column("peak_memory_mib", sa.BigInteger),
+    _added("step", sa.String(32), 2),
+)
+
+# Each node's last word on a run that goes on. Kept apart, so that no sum of ended runs meets it.
+interim = _table(
+    "gpu_interim",
+    sa.Column("cluster", _NAME, primary_key=True),
+    sa.Column("id_job", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("time_submit", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("node", _NAME, primary_key=True),
+    sa.Column("time_taken", sa.BigInteger, nullable=False),  # by the database's clock
+    sa.Column("idle_seconds", sa.BigInteger),
+    *_figures(),
+    sa.Column("record", _LONG_TEXT, nullable=False),
 )
 
 _VIEW = """gpu_job_usage AS
@@ -156,10 +185,13 @@ SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos
 FROM gpu_run"""
 
 
-def _create(dialect: sa.Dialect) -> list[str]:
+def _tables(dialect: sa.Dialect, *tables: sa.Table) -> list[str]:
+    """As they were first made."""
     statements = []
-    for table in (versions, runs, sources, nodes, devices, processes):
-        text = str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)).strip()
+    for table in tables:
+        create = sa.schema.CreateTable(table, if_not_exists=True)
+        create.columns = [column for column in create.columns if not column.element.info]
+        text = str(create.compile(dialect=dialect)).strip()
         indexes = sorted(table.indexes, key=lambda index: str(index.name))
         if dialect.name == "sqlite":
             made = (
@@ -172,17 +204,31 @@ def _create(dialect: sa.Dialect) -> list[str]:
                 for index in indexes
             )
             statements.append(text.replace("\n)", f"{keys}\n) {_OPTIONS}"))
+    return [statement.replace(" \n", "\n").replace("\t", "    ") for statement in statements]
+
+
+def _create(dialect: sa.Dialect) -> list[str]:
     view = (
         "CREATE VIEW IF NOT EXISTS "
         if dialect.name == "sqlite"
         else "CREATE OR REPLACE SQL SECURITY INVOKER VIEW "
     )
-    return [statement.replace(" \n", "\n").replace("\t", "    ") for statement in [*statements, view + _VIEW]]
+    return [*_tables(dialect, versions, runs, sources, nodes, devices, processes), view + _VIEW]
+
+
+def _add_watcher(dialect: sa.Dialect) -> list[str]:
+    added = [
+        f"ALTER TABLE {table.name} ADD COLUMN {sa.schema.CreateColumn(column).compile(dialect=dialect)}"
+        for table in (devices, processes)
+        for column in table.columns
+        if column.info.get("since") == 2
+    ]
+    return [*added, *_tables(dialect, interim)]
 
 
 # Step n takes the ledger from version n - 1 to n. DDL cannot be rolled back, so each must be safe to repeat.
-# A released step never changes: before the tables above do, write out what _create gives as text.
-STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create]
+# A released step never changes, so a new column is `_added` by a new step.
+STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create, _add_watcher]
 
 
 def statements(dialect: sa.Dialect | None = None, since: int = 0) -> list[str]:
@@ -204,10 +250,8 @@ def version(database: Database) -> int:
 
 
 def is_there(database: Database) -> bool:
-    found = version(database)
-    if 0 < found < len(STEPS):
-        raise LedgerVersionError(f"the ledger is version {found}; run gpu-accounting init-db to upgrade it")
-    return bool(found)
+    """An older ledger is used as it is, without what it has no room for."""
+    return bool(version(database))
 
 
 def migrate(database: Database) -> tuple[int, int]:
@@ -222,6 +266,7 @@ def migrate(database: Database) -> tuple[int, int]:
                     f"init-db needs a login that can create tables, and {database.login} cannot;"
                     " name a file with one in --config, or give a DBA the output of init-db --print"
                 ) from error
-            if error.code not in _DONE_ALREADY:  # MySQL's ALTER TABLE has no IF NOT EXISTS
+            # Neither MySQL's ALTER TABLE nor SQLite's has IF NOT EXISTS.
+            if error.code not in _DONE_ALREADY and "duplicate column name" not in str(error):
                 raise
     return before, len(STEPS)

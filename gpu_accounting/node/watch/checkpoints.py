@@ -1,0 +1,149 @@
+"""The files by which hooks and the watcher hand a run to each other. They never speak otherwise.
+
+A run is under watch for as long as its order exists, which a Prolog writes and an Epilog removes. The
+watcher writes a checkpoint in memory after every sample, and a copy that outlives a crash less often.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+
+from gpu_accounting import files, spool
+from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.record import NODE_LOST
+from gpu_accounting.node.environment import Job
+from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.state import boot_id
+from gpu_accounting.node.watch import ORDERS
+from gpu_accounting.node.watch import run as runs
+from gpu_accounting.node.watch.run import WatchedRun
+
+_COPIES = "checkpoints"
+_LOST = "lost"  # of runs that were given up, in case an Epilog comes after all
+_LET_GO = "watcher-let-go"
+_KEEP_SECONDS = 7 * 86400
+
+
+def _fresh_directory() -> str:
+    return os.path.join(spool.run_directory(), _COPIES)
+
+
+def _prefix(job: Job) -> str:
+    return f"{files.safe_name(job.cluster)}.{files.safe_name(job.node)}.{job.job_id}."
+
+
+def _name(job: Job, prolog: Sequence[Snapshot]) -> str:
+    return f"{_prefix(job)}{round(min(snapshot.at for snapshot in prolog) * 1000)}"
+
+
+def _read(*paths: str) -> WatchedRun | None:
+    """The first that is whole."""
+    for path in paths:
+        with contextlib.suppress(OSError, FormatError):
+            return runs.decode(files.read(path))
+    return None
+
+
+def published(job_id: int) -> list[WatchedRun]:
+    """The last checkpoints of a job on this host. Any user may read them."""
+    names = [name for name in files.names(_fresh_directory()) if name.split(".")[2:3] == [str(job_id)]]
+    return [run for name in names if (run := _read(os.path.join(_fresh_directory(), name)))]
+
+
+class Checkpoints:
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir = files.own_directory(state_dir)
+        self._orders, self._copies, self._lost = (
+            files.own_directory(os.path.join(state_dir, name)) for name in (ORDERS, _COPIES, _LOST)
+        )
+        self._fresh = _fresh_directory()
+
+    def names(self) -> list[str]:
+        """Of the runs under watch."""
+        return files.names(self._orders)
+
+    def claim(self) -> int | None:
+        """Become the host's one watcher, until the descriptor is closed. None if there is one."""
+        return files.claim(self._orders)
+
+    def order(self, job: Job, prolog: Sequence[Snapshot], interval: float) -> None:
+        run = runs.begin(job, prolog, boot_id(), interval)
+        files.write(os.path.join(self._orders, _name(job, prolog)), runs.encode(run))
+
+    def load(self, name: str) -> WatchedRun | None:
+        return _read(
+            *(os.path.join(place, name) for place in (self._fresh, self._copies, self._lost, self._orders))
+        )
+
+    def find(self, job: Job, prolog: Sequence[Snapshot]) -> WatchedRun | None:
+        return self.load(_name(job, prolog))
+
+    def save(self, name: str, run: WatchedRun, *, durable: bool) -> None:
+        data = runs.encode(run)
+        if not os.path.isdir(self._fresh):
+            for directory in (spool.run_directory(), self._fresh):
+                os.chmod(files.own_directory(directory), 0o755)
+        files.write(os.path.join(files.own_directory(self._fresh), name), data, mode=0o644)
+        if durable:
+            files.write(os.path.join(self._copies, name), data, durable=True)
+
+    def remove(self, name: str) -> None:
+        # In this order, so that no moment of it looks like a crash.
+        for place in (self._orders, self._copies, self._fresh):
+            files.remove(os.path.join(place, name))
+
+    def close(self, job: Job) -> None:
+        self.recover(job)  # an earlier run of the job may have gone down with the node
+        for name in self.names():
+            if name.startswith(_prefix(job)):
+                self.remove(name)
+
+    def give_up(self, name: str) -> None:
+        """Spool what is known of a run whose Epilog will not come."""
+        if run := self.load(name):
+            spool.keep(self._state_dir, run.record(NODE_LOST))
+            files.write(os.path.join(self._lost, name), runs.encode(run))
+        self.remove(name)
+
+    def recover(self, job: Job | None = None) -> None:
+        """Give up the runs, or one job's, that were under watch when the node went down."""
+        ordered, copied = self.names(), files.names(self._copies)
+        for name in sorted({*ordered, *copied}):
+            if job is None or name.startswith(_prefix(job)):
+                run = _read(*(os.path.join(place, name) for place in (self._orders, self._copies)))
+                # A container keeps its host's boot id when it restarts, but not its /run.
+                wiped = name in copied and not os.path.exists(os.path.join(self._fresh, name))
+                if run and (run.boot != boot_id() or (wiped and name in self.names())):
+                    self.give_up(name)
+                elif name not in ordered and name not in self.names():
+                    self.remove(name)
+
+    def crashed(self, job: Job) -> bool:
+        """Whether the node has restarted under this very run, so that the driver knows nothing of it."""
+        self.recover(job)
+        names = [name for name in files.names(self._lost) if name.startswith(_prefix(job))]
+        lost = filter(None, map(self.load, names))
+        return job.run is not None and any(run.job.run == job.run and run.boot != boot_id() for run in lost)
+
+    def tidy(self) -> None:
+        """Clear away what no Epilog will ask for, and what killed writers left."""
+        for place in (self._fresh, self._copies, self._lost):
+            with contextlib.suppress(OSError), os.scandir(place) as entries:
+                for entry in entries:
+                    limit = 60 if entry.name.startswith(files.TEMPORARY) else _KEEP_SECONDS
+                    if time.time() - entry.stat().st_mtime > limit and entry.name not in self.names():
+                        files.remove(entry.path)
+
+    def let_go(self) -> None:
+        """Keep any watcher off the driver until another job starts, so that a lost GPU can be reset."""
+        files.write(os.path.join(self._state_dir, _LET_GO), "\n".join(self.names()).encode())
+
+    def want_watcher(self) -> bool:
+        try:
+            passed = files.read(os.path.join(self._state_dir, _LET_GO)).decode(errors="replace").split("\n")
+        except OSError:
+            passed = []
+        return not set(self.names()) <= set(passed)

@@ -1,0 +1,116 @@
+"""The watcher's readings of NVML. Each GPU is asked in a thread, so that one that hangs costs only itself."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple
+
+from gpu_accounting.core.errors import SourceError
+from gpu_accounting.node import nvml, owners
+from gpu_accounting.node.owners import Owners
+from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.survey import Inventory, in_turn
+from gpu_accounting.node.watch.track import Look
+
+_ANSWER_SECONDS = 1
+_OPEN_SECONDS = 20
+_REOPEN_SECONDS = 60
+_PING_SECONDS = 5
+
+
+class Reading(NamedTuple):
+    looks: dict[str | None, Look]
+    owners: Owners
+    exits: list[int]  # how many processes each GPU has lost since its last look
+
+
+class _Gpu:
+    def __init__(self, device: nvml.Device) -> None:
+        self.device = device
+        self._meter: nvml.Meter | None = None
+        self._last: Snapshot | None = None
+        self._owners: Owners = {}
+
+    def read(self, reading: Reading) -> None:
+        self._meter = self._meter or nvml.Meter(self.device)
+        gauge = self.device.gauge()
+        now = self.device.snapshot(enable_accounting=False, last=self._last)
+        # A pid can be reused between two looks, which its start tells where there is accounting.
+        earlier = {process.key for process in self._last.processes or ()} if self._last else set()
+        new = {process.pid for process in now.processes or () if process.key not in earlier}
+        living = {*now.running, *(gauge.processes or ())}
+        self._owners = {pid: self._owners[pid] for pid in (living - new) & self._owners.keys()}
+        self._owners.update(owners.of_all(living - self._owners.keys()))
+        look = Look(now, gauge, *self._meter.read())
+        reading.exits.append(len(new - now.running) if self._last else 0)
+        reading.owners.update(self._owners)
+        reading.looks[self.device.uuid] = look
+        self._last = now
+
+
+class Sampler:
+    def __init__(self, complain: Callable[[str], None]) -> None:
+        self._complain = complain
+        self._inventory: Inventory | None = None
+        self._gpus: dict[str, _Gpu] = {}
+        self._asked: set[str] = set()
+        self._opened = self._pinged = float("-inf")
+        self._busy: dict[str, threading.Event] = {}
+
+    @property
+    def lost_a_gpu(self) -> bool:
+        return any(gpu.device.is_lost for gpu in list(self._gpus.values())) or bool(
+            self._inventory and self._inventory.any_lost
+        )
+
+    def read(self, uuids: Collection[str]) -> Reading:
+        """A look at each of the GPUs that answers in time."""
+        now = time.monotonic()
+        absent = set(uuids) - self._gpus.keys()
+        if absent and (absent - self._asked or now - self._opened > _REOPEN_SECONDS):
+            self._run({"NVML": partial(self._open, absent)})
+        self._asked = set(uuids)
+        reading = Reading({}, {}, [])
+        tasks: dict[str, Callable[[], None]] = {
+            uuid: partial(self._gpus[uuid].read, reading) for uuid in uuids if uuid in self._gpus
+        }
+        if self._inventory and now - self._pinged > _PING_SECONDS:
+            tasks["a GPU"], self._pinged = self._inventory.ping, now
+        self._run(tasks)
+        # A slice's handle may not outlive its job: an admin can divide the GPU anew.
+        for uuid in [uuid for uuid in self._gpus if uuid not in uuids and uuid.startswith("MIG-")]:
+            del self._gpus[uuid]
+        return Reading(dict(reading.looks), dict(reading.owners), list(reading.exits))
+
+    def _open(self, uuids: set[str]) -> None:
+        self._opened = time.monotonic()
+        inventory = self._inventory
+        # A GPU that hangs would take another thread at every try.
+        if inventory is None or (not inventory.silent and any(uuid.startswith("MIG-") for uuid in uuids)):
+            self._inventory = inventory = Inventory(self._opened + _OPEN_SECONDS)
+        for uuid in uuids:
+            if isinstance(device := inventory.named(uuid), nvml.Device):
+                self._gpus[uuid] = _Gpu(device)
+
+    def _run(self, tasks: dict[str, Callable[[], None]]) -> None:
+        """A task is left out for as long as its last run has not returned."""
+
+        def guarded(name: str, done: threading.Event) -> None:
+            try:
+                tasks[name]()
+            except Exception as error:
+                self._complain(
+                    f"cannot read {name}: {error if isinstance(error, SourceError) else repr(error)}"
+                )
+            finally:
+                done.set()
+
+        self._busy = {name: done for name, done in self._busy.items() if not done.is_set()}
+        started = {name: threading.Event() for name in tasks if name not in self._busy}
+        self._busy.update(started)
+        in_turn((partial(guarded, *item) for item in started.items()), time.monotonic() + _ANSWER_SECONDS)
+        for name in (name for name, done in started.items() if not done.is_set()):
+            self._complain(f"{name} is slow to answer, and is not sampled until it does")

@@ -1,0 +1,65 @@
+"""Figures over any number of processes, in a fixed space. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_accounting.core import arithmetic, notes
+from gpu_accounting.core.arithmetic import known_max
+from gpu_accounting.core.record import Figures, Process
+
+
+class Tally(NamedTuple):
+    # Of the processes that have ended.
+    count: int = 0  # type: ignore[assignment]  # hides tuple.count
+    percent_ms: int = 0
+    without_utilization: int = 0
+    without_memory: int = 0
+    # Of the living ones too.
+    alive_us: int = 0
+    reached_us: int = 0
+    first_start_us: int | None = None
+    peak_memory_mib: int | None = None
+    peak_memory_upper_mib: int | None = None
+
+    def add(self, ended: Sequence[Process], living: Sequence[Process], total_mib: int | None) -> Tally:
+        """Take in one look: those that ended since the last, and those that live.
+
+        A peak so far bounds only the time so far, so the upper bound is tighter than one made at the end.
+        """
+        both = [*ended, *living]
+        if not both:
+            return self
+        first_us = min(process.start_us for process in both)
+        return Tally(
+            self.count + len(ended),
+            self.percent_ms + sum((process.utilization or 0) * process.milliseconds for process in ended),
+            self.without_utilization + sum(process.utilization is None for process in ended),
+            self.without_memory + sum(process.peak_memory_mib is None for process in ended),
+            self.alive_us + arithmetic.alive_us(both, self.reached_us),
+            max(self.reached_us, *(process.end_us for process in both)),
+            min(first_us, self.first_start_us or first_us),
+            known_max([self.peak_memory_mib, arithmetic.peak_memory_mib(both)]),
+            known_max([self.peak_memory_upper_mib, arithmetic.peak_memory_upper_mib(both, total_mib)]),
+        )
+
+    def figures(self) -> Figures:
+        if not self.count:
+            return Figures(0, 0, 0, 0)
+        rated = self.without_utilization < self.count
+        return Figures(
+            process_count=self.count,
+            busy_ms=min(round(self.percent_ms / 100), self.alive_us // 1000) if rated else None,
+            peak_memory_mib=self.peak_memory_mib,
+            peak_memory_upper_mib=self.peak_memory_upper_mib,
+            first_start=(self.first_start_us or 0) // 1_000_000,
+            last_end=self.reached_us // 1_000_000,
+        )
+
+    def gaps(self) -> set[str]:
+        lacking = [number for number in (self.without_utilization, self.without_memory) if number]
+        partly = any(number < self.count for number in lacking)
+        return {
+            code for code, applies in [(notes.UNSUPPORTED, lacking), (notes.TRUNCATED, partly)] if applies
+        }
