@@ -121,15 +121,23 @@ FROM gpu_run;
 
 REPLACE INTO gpu_ledger_version (version) VALUES (1);
 
-ALTER TABLE gpu_device ADD COLUMN sm_activity DOUBLE;
+SET @widen = IF(EXISTS (SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = 'gpu_device' AND column_name = 'sm_activity'),
+    'DO 0',
+    'ALTER TABLE gpu_device ADD sm_activity DOUBLE, ADD tensor_activity DOUBLE, ADD longest_idle_seconds BIGINT, ADD activity TEXT');
 
-ALTER TABLE gpu_device ADD COLUMN tensor_activity DOUBLE;
+PREPARE widen FROM @widen;
 
-ALTER TABLE gpu_device ADD COLUMN longest_idle_seconds BIGINT;
+EXECUTE widen;
 
-ALTER TABLE gpu_device ADD COLUMN activity TEXT;
+SET @widen = IF(EXISTS (SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = 'gpu_process' AND column_name = 'step'),
+    'DO 0',
+    'ALTER TABLE gpu_process ADD step VARCHAR(32)');
 
-ALTER TABLE gpu_process ADD COLUMN step VARCHAR(32);
+PREPARE widen FROM @widen;
+
+EXECUTE widen;
 
 CREATE TABLE IF NOT EXISTS gpu_interim (
     cluster VARCHAR(128) NOT NULL,

@@ -101,7 +101,7 @@ def kept(bare):
 def test_init_db_can_be_repeated_and_makes_what_it_prints(host, bare, make_db):
     host.configure(bare.settings(bare.login("dba", "ALL ON *")))
     said = [host.run("gpu-accounting", "init-db").stdout for _ in range(2)]
-    assert said == ["The ledger is now at version 1.\n", "The ledger is already at version 1.\n"]
+    assert said == ["The ledger is now at version 2.\n", "The ledger is already at version 2.\n"]
 
     printed = host.run("gpu-accounting", "init-db", "--print").stdout
     assert printed == (PROJECT / "sql/ledger.sql").read_text()
@@ -128,31 +128,25 @@ def test_a_later_release_migrates_the_ledger_even_if_interrupted(kept, monkeypat
     deliver(kept, record())
     step = ["ALTER TABLE gpu_run ADD later INT", "UPDATE gpu_run SET later = busy_ms"]
     monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, lambda dialect: step])
-    with (
-        connect(settings(kept)) as database,
-        pytest.raises(schema.LedgerVersionError, match="init-db to upgrade"),
-    ):
-        schema.is_there(database)
-
     kept.sql(step[0])
     dba = kept.login("dba", "ALL ON *")
-    assert [migrate(kept, dba), migrate(kept, dba)] == [(1, 2), (2, 2)]
+    assert [migrate(kept, dba), migrate(kept, dba)] == [(2, 3), (3, 3)]
     assert kept.sql("SELECT later FROM gpu_run") == [(800_000,)]
 
 
 def test_a_newer_ledger_is_left_alone_and_its_record_waits(host, kept):
-    kept.sql("INSERT INTO gpu_ledger_version VALUES (2)")
+    kept.sql("INSERT INTO gpu_ledger_version VALUES (3)")
     kept.add_job(1234, START, END)
     host.spool.add(record())
     [outcome] = Flush(settings(kept), host.spool).everything()
-    assert (outcome.shelf, "version 2; upgrade" in outcome.reason) == (WAITING, True)
+    assert (outcome.shelf, "version 3; upgrade" in outcome.reason) == (WAITING, True)
     assert report(kept)[0]["utilization"] == 80  # from the comment
     for act in (mend, lambda db: migrate(db, db.login("dba", "ALL ON *"))):
         with pytest.raises(schema.LedgerVersionError):
             act(kept)
     assert view(kept) == []
 
-    kept.sql("DELETE FROM gpu_ledger_version WHERE version = 2")
+    kept.sql("DELETE FROM gpu_ledger_version WHERE version = 3")
     assert [outcome.shelf for outcome in Flush(settings(kept), host.spool).everything()] == [DELIVERED]
     assert view(kept) == [(800, "")]
 

@@ -63,7 +63,7 @@ def duration(text: str) -> int:
     if match := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,4}):(\d\d):(\d\d)", spelled, re.ASCII):
         return sum(int(count or 0) * size for count, size in zip(match.groups(), (86400, 3600, 60, 1)))
     part = r"(\d{1,9}(?:\.\d+)?) *([a-z]+) *"
-    spelled += "m" * spelled.replace(".", "").isdigit()
+    spelled += "m" * spelled[-1:].isdigit()
     sizes = [
         [
             float(count) * size

@@ -217,13 +217,24 @@ def _create(dialect: sa.Dialect) -> list[str]:
 
 
 def _add_watcher(dialect: sa.Dialect) -> list[str]:
-    added = [
-        f"ALTER TABLE {table.name} ADD COLUMN {sa.schema.CreateColumn(column).compile(dialect=dialect)}"
-        for table in (devices, processes)
-        for column in table.columns
-        if column.info.get("since") == 2
+    return [*_widen(dialect, devices, 2), *_widen(dialect, processes, 2), *_tables(dialect, interim)]
+
+
+def _widen(dialect: sa.Dialect, table: sa.Table, version: int) -> list[str]:
+    added = [column for column in table.columns if column.info.get("since") == version]
+    clauses = [f"ADD {sa.schema.CreateColumn(column).compile(dialect=dialect)}" for column in added]
+    if dialect.name == "sqlite":
+        return [f"ALTER TABLE {table.name} {clause}" for clause in clauses]
+    # MySQL's ALTER TABLE has no IF NOT EXISTS.
+    there = (
+        "SELECT 1 FROM information_schema.columns\n    WHERE table_schema = DATABASE()"
+        f" AND table_name = '{table.name}' AND column_name = '{added[0].name}'"
+    )
+    return [
+        f"SET @widen = IF(EXISTS ({there}),\n    'DO 0',\n    'ALTER TABLE {table.name} {', '.join(clauses)}')",
+        "PREPARE widen FROM @widen",
+        "EXECUTE widen",
     ]
-    return [*added, *_tables(dialect, interim)]
 
 
 # Step n takes the ledger from version n - 1 to n. DDL cannot be rolled back, so each must be safe to repeat.
@@ -266,7 +277,6 @@ def migrate(database: Database) -> tuple[int, int]:
                     f"init-db needs a login that can create tables, and {database.login} cannot;"
                     " name a file with one in --config, or give a DBA the output of init-db --print"
                 ) from error
-            # Neither MySQL's ALTER TABLE nor SQLite's has IF NOT EXISTS.
             if error.code not in _DONE_ALREADY and "duplicate column name" not in str(error):
                 raise
     return before, len(STEPS)

@@ -1,0 +1,134 @@
+"""Records of runs that go on, or whose node was lost, on real servers with the grants in sql/."""
+
+import itertools
+import time
+
+import pytest
+
+from gpu_accounting.core.record import INTERIM, NODE_LOST
+from gpu_accounting.spool import ASIDE, DELIVERED, WAITING
+from gpu_accounting.store.flush import Flush
+
+from .support import slurmdb
+from .support.samples import END, START
+from .support.watching import Bench, Load
+from .test_ledger import TABLES, add_ledger, deliver, mend, migrate, run_script, settings
+from .test_ledger import report as stored
+
+
+@pytest.fixture
+def kept(db):
+    return add_ledger(db)
+
+
+def interim(job_id, start, *, age=0, idle=0, node="n1"):
+    """An hour of a run, of which the GPU was 50 % busy until the last `idle` seconds."""
+    record = Bench(Load(0.001, 3600 - idle, 50), interval=60).watch(3600).run.record(INTERIM, listing=False)
+    return record._replace(
+        job_id=job_id, node=node, start=start, epilog_at=time.time() - age, renewed_seconds=600
+    )
+
+
+def test_only_jobs_whose_every_node_has_lately_said_so_are_idle(host, kept, report):
+    start = int(time.time()) - 3600
+    for job_id in range(1, 8):
+        pair = job_id in (4, 5, 6)
+        kept.add_job(job_id, start, 0, nodes="n[1-2]" if pair else "n1", gpus=1 + pair)
+    for job_id, options in [
+        (1, {"idle": 2400, "age": 300}),
+        (2, {"idle": 600}),
+        (3, {"idle": 2400, "age": 800}),  # silent
+        (4, {"idle": 2400}),  # n2 never spoke
+        (5, {"idle": 2400}),
+        (5, {"node": "n2"}),
+        (6, {"idle": 2400}),
+        (6, {"idle": 1800, "node": "n2"}),
+    ]:
+        host.spool.add(interim(job_id, start, **options))
+    assert host.flush().stdout.startswith("8 delivered, 0 waiting")
+    assert host.spool.entries(DELIVERED) == []
+    assert (
+        kept.sql("SELECT COUNT(admin_comment) FROM lab_job_table")
+        == kept.sql("SELECT COUNT(*) FROM gpu_run")
+        == [(0,)]
+    )
+
+    runs = report.json("-a", "-s", "running")["jobs"]
+    assert [run.get("idle_for_seconds") for run in runs] == [2400, 600, None, None, 0, 1800, None]
+    assert [run["utilization"] for run in runs] == [16.67, 41.67, 16.67, 16.67, 33.33, 20.83, None]
+    assert 300 <= runs[0]["age_seconds"] < 500
+    assert report("-a", "--idle-for", "30m", "-o", "job", "--format", "csv").split() == ["job", "1", "6"]
+    assert "Idle for" in report("-a", "-s", "running")
+    total = report.json("-a", "--group-by", "user")["total"]
+    assert list(total["unmeasured_gpu_hours"]) == ["running"] and not total["measured_gpu_hours"]
+
+
+def test_idle_for_names_what_it_lacks(host, db, report):
+    report("-a", "--idle-for", "30m")
+    assert report.status == 2 and "gpu_interim" in report.errors
+    report("-a", "--idle-for", "30m", "--source", "sacct")
+    assert report.status == 2 and "needs --source db" in report.errors
+
+
+def test_a_run_has_one_interim_record_in_the_spool_and_without_a_ledger_it_is_dropped(host, db):
+    for age in (1200, 600, 0):
+        host.spool.add(interim(1, START, age=age))
+    [record] = host.records()
+    assert time.time() - record.epilog_at < 600
+    assert Flush(settings(db), host.spool).everything() == []
+    assert [host.spool.entries(shelf) for shelf in (WAITING, DELIVERED, ASIDE)] == [[], [], []]
+
+
+def test_in_any_order_a_final_record_beats_a_lost_one_which_beats_an_interim_one(kept):
+    key = kept.add_job(1234, START, END)
+    bench = Bench(Load(0.001, 1000, 50), interval=100)
+    early, late = bench.watch(200).run.record(INTERIM), bench.watch(600).run.record(NODE_LOST)
+    sooner = early._replace(kind=NODE_LOST)
+    for records, busy_seconds in [([early, sooner, late], 300), ([early, late, bench.record(1000)], 500)]:
+        for order in itertools.permutations(records):
+            for table in [*TABLES, "gpu_interim"]:
+                kept.sql(f"DELETE FROM {table}")
+            kept.update(key, admin_comment=None)
+            deliver(kept, *order)
+            [run] = stored(kept)
+            assert (run["busy_seconds"], run["notes"]) == (
+                busy_seconds,
+                ["node_lost"] * (busy_seconds == 300),
+            )
+            assert f'"busy_seconds":{busy_seconds}.0' in kept.comment(key)
+            assert kept.sql("SELECT COUNT(*) FROM gpu_interim") == [(0,)]
+
+
+def test_repair_counts_a_node_that_never_came_back_by_its_last_interim_record(kept):
+    key = kept.add_job(1234, START, 0)
+    deliver(kept, Bench(Load(0.001, 1000, 50), interval=100).watch(600).run.record(INTERIM, listing=False))
+    kept.update(key, time_end=END, state=7)
+    assert [(done.lost, done.unreported) for done in (mend(kept), mend(kept))] == [(1, 0), (0, 0)]
+    [run] = stored(kept)
+    assert (run["measured_gpu_seconds"], run["utilization"], run["notes"]) == (600, 50, ["node_lost"])
+    assert "node_lost" in kept.comment(key)
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "mysql"])
+def test_a_ledger_of_version_1_goes_on_working_and_once_upgraded_keeps_the_watchers_figures(make_db, kind):
+    db = make_db(kind=kind)
+    run_script(db, (slurmdb.FIXTURES / "ledger-v1.sql").read_text())
+    dba = db.login("dba", "ALL ON *")
+    record = Bench(Load(1, 999, sm=30), interval=100).watch(900).record(1000)
+    for job_id in (1, 2):
+        db.add_job(job_id, START, END)
+    assert deliver(db, record._replace(job_id=1, kind=INTERIM), record._replace(job_id=1), user=dba) == [
+        False,
+        True,
+    ]
+    migrate(db, dba)
+    deliver(db, record._replace(job_id=2), user=dba)
+    db.sql("DELETE FROM lab_job_table")
+    [old], [new] = (stored(db, job_id, dba)[0]["gpus"] for job_id in (1, 2))
+    assert old["busy_seconds"] == new["busy_seconds"] == 799.2
+    assert (new["sm_activity"], new["processes"][0]["step"], len(new["timeline"]["memory_mib"])) == (
+        30,
+        "0",
+        48,
+    )
+    assert db.sql("SELECT sm_activity FROM gpu_device WHERE activity IS NOT NULL") == [(30,)]

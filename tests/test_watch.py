@@ -1,0 +1,202 @@
+"""What the watcher makes of a run, in simulated time."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu_accounting.core import arithmetic
+from gpu_accounting.core import record as records
+from gpu_accounting.core.measure import measure_node
+from gpu_accounting.core.record import INTERIM, NODE_LOST, Identity, Process
+from gpu_accounting.node.owners import NOBODY, Owner
+from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.watch import run as runs
+from gpu_accounting.node.watch.samples import POINTS, Sample, Samples
+
+from .support.samples import START, run
+from .support.watching import Bench, Load
+
+NEIGHBOUR = Owner(99, step="0")
+LOADS = st.lists(
+    st.tuples(st.integers(1, 40), st.integers(1, 19), st.integers(0, 100), st.integers(1, 5000)),
+    max_size=12,
+)
+
+
+@given(LOADS, st.integers(0, 60), st.integers(0, 60))
+def test_whenever_the_watcher_dies_and_returns_the_figures_are_those_of_all_processes(loads, dies, returns):
+    bench = Bench(*(Load(*load) for load in loads), interval=4).watch(dies, restarts=True)
+    bench.now = max(bench.now, returns)
+    gpu = bench.watch(60).gpu(60)
+    every = bench.snapshot().processes
+    assert {process[:6] for process in gpu.processes} == {process[:6] for process in every}
+    assert (gpu.totals.busy_ms, gpu.totals.measured_ms) == (arithmetic.busy_ms(every, 60_000), 60_000)
+    upper_mib = arithmetic.peak_memory_upper_mib(
+        every, 40960
+    )  # here the true peak, as no load's memory varies
+    assert arithmetic.peak_memory_mib(every) <= gpu.totals.peak_memory_mib <= upper_mib
+    assert (gpu.totals.peak_memory_upper_mib, gpu.totals.notes) == (upper_mib, set())
+
+
+def test_processes_beyond_the_listed_ones_are_still_in_the_figures(monkeypatch):
+    monkeypatch.setattr(runs, "MOST_LISTED", 300)
+    loads = [Load(n / 10, 0.05, 60) for n in range(1, 1001)]
+    gpu = Bench(*loads).watch(100).gpu(101)
+    assert (gpu.process_count, len(gpu.processes)) == (1000, 300)
+    assert (gpu.totals.busy_ms, gpu.totals.notes) == (1000 * 50 * 0.6, set())
+
+
+def test_too_many_exits_between_two_looks_give_a_lower_bound():
+    loads = [Load(2 + n / 1000, 0.001, 100) for n in range(1, 301)]
+    gpu = Bench(*loads).watch(10).gpu(10)
+    assert (gpu.process_count, gpu.totals.notes) == (128, {"truncated"})
+
+
+def test_the_records_from_before_the_run_are_not_its():
+    bench = Bench(Load(-50, 10), Load(-5, 10, owner=NEIGHBOUR), Load(6, 2, 50))
+    gpu = bench.watch(10).gpu(10)
+    assert ([process.pid for process in gpu.processes], gpu.totals.busy_ms) == ([102], 1000)
+
+
+def test_memory_in_use_at_once_is_the_peak():
+    totals = Bench(Load(1, 6, mib=3000), Load(3, 6, mib=4000)).watch(10).gpu(10).totals
+    assert (totals.peak_memory_mib, totals.peak_memory_upper_mib) == (7000, 7000)
+
+
+def test_a_clearing_just_before_the_epilog_leaves_what_was_copied_as_a_lower_bound():
+    bench = Bench(Load(1, 4, 50), Load(5, 4.5, 100)).watch(8)
+    bench.cleared = 10
+    gpu = bench.gpu(10)
+    assert (gpu.totals.busy_ms, gpu.totals.notes) == (4000 * 0.5 + 3000, {"truncated"})
+
+
+def test_after_a_clearing_that_the_watcher_missed_only_its_samples_count():
+    bench = Bench(Load(1, 4, 50), Load(20, 900, 100)).watch(10)
+    bench.cleared = 1000
+    totals = bench.gpu(1000).totals
+    assert (totals.busy_ms, totals.measured_ms, totals.notes) == (2000, 10_000, {"cleared", "sampled"})
+
+
+def test_a_gpu_that_fails_at_the_epilog_is_measured_up_to_the_last_look():
+    bench = Bench(Load(0.001, 1000, 50)).watch(600)
+    totals = bench.gpu(1000, now=Snapshot(Identity(), START + 1000, notes=frozenset({"timeout"}))).totals
+    assert (totals.busy_ms, totals.measured_ms, totals.gpu_ms) == (300_000, 600_000, 1_000_000)
+    assert (totals.energy_joules, totals.notes) == (None, {"timeout"})
+
+
+def test_a_lost_node_is_measured_up_to_its_checkpoint():
+    record = Bench(Load(0.001, 1000, 50)).watch(600).run.record(NODE_LOST)
+    totals = measure_node(records.decode(records.encode(record)), run(end=START + 603)).totals
+    assert (totals.busy_ms, totals.measured_ms, totals.gpu_ms) == (300_000, 600_000, 603_000)
+    assert (totals.energy_joules, totals.notes) == (60_000, {"node_lost"})
+
+
+def test_a_node_that_was_lost_before_any_look_is_unknown():
+    totals = measure_node(Bench(Load(1, 9)).run.record(NODE_LOST), run()).totals
+    assert (totals.busy_ms, totals.measured_ms, totals.notes) == (None, 0, {"node_lost"})
+
+
+def test_without_accounting_samples_give_the_utilisation_and_say_so():
+    gpu = Bench(Load(1, 50, 80, 2000), note="accounting_off").watch(100).gpu(100)
+    assert (gpu.totals.utilization, gpu.totals.peak_memory_mib) == (40, 2000)
+    assert gpu.totals.notes == {"accounting_off", "sampled"}
+    assert gpu.processes == (Process(100, (START + 2) * 10**6, 48_000, None, None, 2000, "0"),)
+
+
+def test_time_that_no_sample_covers_is_not_measured():
+    totals = Bench(Load(1, 999, 80), note="accounting_off").watch(100).gpu(1000).totals
+    assert (totals.utilization, totals.measured_ms) == (80, 100_000)
+
+
+@pytest.mark.parametrize("sm", [None, 30])
+def test_a_mig_slice_has_processes_memory_and_activity_but_no_utilisation(sm):
+    gpu = Bench(Load(1, 100, mib=3000, sm=sm), note="mig").watch(100).gpu(100)
+    assert (gpu.process_count, gpu.totals.peak_memory_mib, gpu.activity.sm_activity) == (1, 3000, sm)
+    assert (gpu.totals.utilization, gpu.totals.energy_joules) == (None, None)
+    assert set(gpu.activity.utilization) == {None}
+
+
+def test_a_shard_has_its_own_processes_and_its_fraction():
+    loads = [Load(1, 98, 10, 500), Load(1, 98, 70, 9000, NEIGHBOUR), Load(1, 98, 5, 700, NOBODY)]
+    gpu = Bench(*loads, divisions=4).watch(100).gpu(100, shards=1)
+    assert [(process.pid, process.step) for process in gpu.processes] == [(100, "0")]
+    assert gpu.totals == (250, 25_000, 25_000, 9800, 500, 500, None, {"shared"})
+
+
+def test_a_shard_that_takes_more_than_its_share_has_used_all_of_it():
+    assert Bench(Load(1, 98, 90), divisions=4).watch(100).gpu(100, shards=1).totals.utilization == 100
+
+
+def test_a_shard_without_processes_is_idle_beside_a_busy_neighbour():
+    gpu = Bench(Load(1, 200, 70, owner=NEIGHBOUR), divisions=4).watch(100).gpu(100, shards=1)
+    assert (gpu.totals.utilization, gpu.activity.idle_seconds) == (0, 100)
+
+
+@pytest.mark.parametrize(
+    ("loads", "busy_ms", "notes"),
+    [
+        ([Load(1, 90, 10), Load(2.5, 1, 100)], 9000, {"shared", "truncated"}),
+        ([Load(1, 4, 10), Load(6.5, 1, 100)], None, {"shared"}),
+        ([Load(6.5, 1, 0)], None, {"shared"}),
+    ],
+)
+def test_on_a_shard_a_process_that_nobody_saw_alive_is_never_charged_nor_taken_for_idleness(
+    loads, busy_ms, notes
+):
+    totals = Bench(*loads, divisions=4).watch(100).gpu(100, shards=1).totals
+    assert (totals.busy_ms, totals.notes) == (busy_ms, notes)
+
+
+def test_under_a_server_that_is_not_its_own_a_job_has_its_processes_but_no_utilisation():
+    server = Load(1, 200, 90, 30, NOBODY, mps_server=True)
+    gpu = Bench(server, Load(3, 90, 0, 800), divisions=100).watch(100).gpu(100, shards=50)
+    assert [(process.pid, process.utilization) for process in gpu.processes] == [(101, None)]
+    assert (gpu.totals.milligpus, gpu.totals.utilization, gpu.totals.peak_memory_mib) == (500, None, 800)
+
+
+@pytest.mark.parametrize(
+    ("loads", "busy_ms", "notes"),
+    [
+        ([Load(1, 50, 20), Load(1, 50, 70, owner=NOBODY, uid=0)], 10_000, {"shared"}),
+        ([Load(1, 50, 70, owner=NEIGHBOUR)], 0, {"shared"}),
+        ([Load(1, 50, 70, owner=NOBODY, uid=0)], None, {"shared"}),  # as Docker starts a job's programs
+        ([Load(1, 50, 70, owner=NOBODY)], 35_000, set()),  # its owner's, over ssh
+        ([Load(1, 50, 70, owner=NOBODY, uid=0, mps_server=True)], 35_000, set()),
+    ],
+)
+def test_a_whole_gpu_is_not_charged_with_what_is_shown_to_be_anothers(loads, busy_ms, notes):
+    totals = Bench(*loads, divisions=4).watch(100).gpu(100).totals
+    assert (totals.busy_ms, totals.notes, totals.energy_joules is None) == (busy_ms, notes, bool(notes))
+
+
+def test_the_timeline_shows_when_the_gpu_worked():
+    activity = Bench(Load(1, 240, 90, 2000), Load(721, 240, 50, 500)).watch(960).gpu(960).activity
+    assert activity.utilization == (90,) * 12 + (0,) * 24 + (50,) * 12
+    assert activity.memory_mib == (2000,) * 12 + (0,) * 24 + (500,) * 12
+    assert (activity.longest_idle_seconds, activity.idle_seconds) == (478, 0)
+
+
+def test_a_gap_is_unknown_in_the_timeline_and_is_not_idleness():
+    bench = Bench().watch(240)
+    bench.now = 720
+    activity = bench.watch(960).gpu(960).activity
+    assert activity.utilization == (0,) * 12 + (None,) * 24 + (0,) * 12
+    assert (activity.longest_idle_seconds, activity.idle_seconds) == (240, 238)
+
+
+def test_work_between_two_samples_is_not_idleness():
+    bench = Bench(Load(90.5, 1, 100)).watch(100)
+    assert bench.run.record(INTERIM).gpus[0].activity.idle_seconds == 8
+
+
+def test_thirty_days_take_no_more_room_than_one_and_lose_no_time():
+    def days(count):
+        samples = Samples()
+        for n in range(count * 288):
+            samples = samples.add(Sample(n % 2 * 50, 1000), 300_000)
+        return samples
+
+    month = days(30)
+    assert len(month.known_ms) <= 4 * POINTS >= len(days(1).known_ms)
+    assert (sum(month.known_ms), sum(month.percent_ms)) == (30 * 86_400_000, 25 * 30 * 86_400_000)
+    assert month.activity(START).utilization == (25,) * POINTS

@@ -1,0 +1,93 @@
+"""What reports make of the watcher's records."""
+
+import pytest
+
+from gpu_accounting.core.errors import FormatError, UsageError
+from gpu_accounting.core.measure import measure_node
+from gpu_accounting.core.record import NODE_LOST
+from gpu_accounting.core.times import duration
+from gpu_accounting.core.usage import Detail
+from gpu_accounting.formats import comment as comments
+from gpu_accounting.formats import styles
+
+from .support.sacct import job, text
+from .support.samples import START, run
+from .support.watching import Bench, Load
+
+SECONDS = 9600
+PAUSED = [Load(1, 2400, 100, 20_480, sm=60), Load(7201, 2399, 50, 5120, sm=20)]
+
+
+def watched(*loads, **options):
+    return Bench(*loads, interval=50, **options).watch(SECONDS - 1).record(SECONDS).gpus[0]
+
+
+def saved(*gpus):
+    return text(job(1, *gpus, end=START + SECONDS))
+
+
+def test_the_table_has_sparklines_and_gpm_apart_from_utilisation(report, monkeypatch):
+    source = saved(watched(*PAUSED))
+    lines = report("--job", 1, "--processes", text=source).splitlines()
+    assert "n1      0  ######____________======  ======____________......  20 %    10 %" in lines
+    assert "37 %" in next(line for line in lines if line.startswith("Total"))  # (2400 + 2399 / 2) / 9600
+    assert max(map(len, lines)) <= 80 and "Step" in "".join(lines)
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    assert "██████____________▄▄▄▄▄▄" in report("--job", 1, text=source)
+
+
+def test_json_and_html_have_the_timeline(report):
+    source = saved(watched(*PAUSED))
+    [[gpu]] = [one["gpus"] for one in report.json(text=source)["jobs"]]
+    assert gpu["timeline"]["utilization"] == [100] * 12 + [0] * 24 + [50] * 12
+    assert (gpu["timeline"]["seconds"], gpu["longest_idle_seconds"]) == (SECONDS, 4750)
+    page = report("--job", 1, "--format", "html", text=source)
+    assert "00:03:20: 100 % busy, 20.0 GiB" in page and '<path class="memory" d="M' in page
+
+
+@pytest.mark.parametrize(
+    ("loads", "options", "codes"),
+    [
+        (PAUSED, {}, ["idle_stretch"]),
+        ([Load(1, SECONDS, 95, sm=6)], {}, ["barely_filled"]),
+        ([Load(1, SECONDS, 95, sm=70)], {}, []),
+        ([Load(1, SECONDS, 40, sm=6)], {}, []),
+        ([Load(4000, 5600, 95)], {}, ["late_start"]),
+        ([Load(1, SECONDS, 10)], {"note": "accounting_off"}, ["low_utilization"]),
+    ],
+)
+def test_findings(report, loads, options, codes):
+    report.site("[THRESHOLDS]\nlow_power_percent = 0\n")
+    [one] = report.json(text=saved(watched(*loads, **options)))["jobs"]
+    assert [finding["code"] for finding in one["findings"]] == codes
+
+
+def test_sampled_figures_say_so_and_earn_no_advice_to_take_a_smaller_gpu(report):
+    report.site("[GPUS]\nt4 = 15\n")
+    said = " ".join(report("--job", 1, text=saved(watched(Load(1, SECONDS), note="accounting_off"))).split())
+    assert "80 %" in said and "The figures come from samples" in said
+    assert "use is unknown" not in said and "t4" not in said
+    assert "t4" in report("--job", 1, text=saved(watched(Load(1, SECONDS))))
+
+
+def test_a_comment_sheds_timelines_before_it_sheds_gpus():
+    one = run(gpus=64, end=START + SECONDS)
+    record = Bench().record(SECONDS)._replace(gpus=(watched(*PAUSED),) * 64)
+    usage = comments.read(styles.merge("", one, [measure_node(record, one)], "json"))
+    assert (usage.detail, {gpu.activity for gpu in usage.nodes[0].gpus}) == (Detail.GPUS, {None})
+
+
+def test_the_iu_format_refuses_what_its_readers_would_take_for_the_whole():
+    sampled = Bench(Load(1, 9), note="accounting_off").watch(10).record(10)
+    for record in (sampled, Bench(Load(1, 9)).watch(10).run.record(NODE_LOST)):
+        with pytest.raises(FormatError, match="format = iu cannot say"):
+            styles.merge("", run(), [measure_node(record, run())], "iu")
+
+
+def test_lengths_of_time():
+    spelled = ["30m", "30", " 30 Min ", "1800s", "0.5h", "00:30:00", "20m600s", "30minutes"]
+    assert set(map(duration, spelled)) == {1800}
+    assert duration("1-00:00:00") == duration("1d") == 86400
+    for wrong in ("", "soon", "30x", "-5m", "30ms", "1:2", "1.2.3"):
+        with pytest.raises(UsageError, match="not a length of time"):
+            duration(wrong)
