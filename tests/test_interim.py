@@ -23,7 +23,11 @@ def kept(db):
 
 def interim(job_id, start, *, age=0, idle=0, node="n1"):
     """An hour of a run, of which the GPU was 50 % busy until the last `idle` seconds."""
-    record = Bench(Load(0.001, 3600 - idle, 50), interval=60).watch(3600).run.record(INTERIM, listing=False)
+    record = (
+        Bench(Load(0.001, 3600 - idle - 0.002 * bool(idle), 50), interval=60)
+        .watch(3600)
+        .run.record(INTERIM, listing=False)
+    )
     return record._replace(
         job_id=job_id, node=node, start=start, epilog_at=time.time() - age, renewed_seconds=600
     )

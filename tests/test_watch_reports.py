@@ -14,12 +14,12 @@ from .support.sacct import job, text
 from .support.samples import START, run
 from .support.watching import Bench, Load
 
-SECONDS = 9600
-PAUSED = [Load(1, 2400, 100, 20_480, sm=60), Load(7201, 2399, 50, 5120, sm=20)]
+SECONDS = 12_288  # 192 samples
+PAUSED = [Load(1, 3072, 100, 20_480, sm=60), Load(9217, 3072, 50, 5120, sm=20)]
 
 
 def watched(*loads, **options):
-    return Bench(*loads, interval=50, **options).watch(SECONDS - 1).record(SECONDS).gpus[0]
+    return Bench(*loads, interval=64, **options).watch(SECONDS - 1).record(SECONDS).gpus[0]
 
 
 def saved(*gpus):
@@ -30,7 +30,7 @@ def test_the_table_has_sparklines_and_gpm_apart_from_utilisation(report, monkeyp
     source = saved(watched(*PAUSED))
     lines = report("--job", 1, "--processes", text=source).splitlines()
     assert "n1      0  ######____________======  ======____________......  20 %    10 %" in lines
-    assert "37 %" in next(line for line in lines if line.startswith("Total"))  # (2400 + 2399 / 2) / 9600
+    assert "37 %" in next(line for line in lines if line.startswith("Total"))  # (3072 + 3071 / 2) / 12288
     assert max(map(len, lines)) <= 80 and "Step" in "".join(lines)
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     assert "██████____________▄▄▄▄▄▄" in report("--job", 1, text=source)
@@ -40,9 +40,9 @@ def test_json_and_html_have_the_timeline(report):
     source = saved(watched(*PAUSED))
     [[gpu]] = [one["gpus"] for one in report.json(text=source)["jobs"]]
     assert gpu["timeline"]["utilization"] == [100] * 12 + [0] * 24 + [50] * 12
-    assert (gpu["timeline"]["seconds"], gpu["longest_idle_seconds"]) == (SECONDS, 4750)
+    assert (gpu["timeline"]["seconds"], gpu["longest_idle_seconds"]) == (SECONDS, 6144 - 64)
     page = report("--job", 1, "--format", "html", text=source)
-    assert "00:03:20: 100 % busy, 20.0 GiB" in page and '<path class="memory" d="M' in page
+    assert "00:04:16: 100 % busy, 20.0 GiB" in page and '<path class="memory" d="M' in page
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_json_and_html_have_the_timeline(report):
         ([Load(1, SECONDS, 95, sm=6)], {}, ["barely_filled"]),
         ([Load(1, SECONDS, 95, sm=70)], {}, []),
         ([Load(1, SECONDS, 40, sm=6)], {}, []),
-        ([Load(4000, 5600, 95)], {}, ["late_start"]),
+        ([Load(4000, SECONDS, 95)], {}, ["late_start"]),
         ([Load(1, SECONDS, 10)], {"note": "accounting_off"}, ["low_utilization"]),
     ],
 )

@@ -10,6 +10,7 @@ from gpu_accounting.core.errors import UsageError
 PERIODS = ("day", "week", "month")
 
 _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
+_SHORT_UNITS = {"secs": "s", "mins": "m", "hr": "h", "hrs": "h"}
 _HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _SPELLING = re.compile(
     r"(?:(?P<near>today|tomorrow)|(?P<y>\d{4})-(?P<m>\d\d?)-(?P<d>\d\d?)"
@@ -68,7 +69,7 @@ def duration(text: str) -> int:
         [
             float(count) * size
             for unit, size in _UNIT_SECONDS.items()
-            if unit.startswith(word.rstrip("s") or "s")
+            if unit.startswith(_SHORT_UNITS.get(word, word))
         ]
         for count, word in re.findall(part, spelled, re.ASCII)
     ]

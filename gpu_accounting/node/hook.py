@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from gpu_accounting import files, spool
+from gpu_accounting import __version__, files, spool
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import GpuAccountingError
@@ -24,6 +25,9 @@ _WRITING_SECONDS = 1.0
 
 
 def main() -> NoReturn:
+    if sys.argv[1:] == ["--version"]:
+        print("gpu-accounting-hook", __version__)
+        sys.exit()
     gc.disable()  # nothing here lives long enough to need it
     started = time.monotonic() - _seconds_in_front()
     config = configs.load(os.environ)

@@ -94,7 +94,10 @@ def _watched(rows: Sequence[Cells]) -> list[Block]:
 
 
 def process_columns(rows: Sequence[Cells]) -> list[Column]:
-    return columns.PROCESS + [columns.STEP] * any("step" in row for row in rows)
+    """A terminal has room for the step only in place of the least telling figure."""
+    if not any("step" in row for row in rows):
+        return columns.PROCESS
+    return [column for column in (*columns.PROCESS, columns.STEP) if column.key != "memory_utilization"]
 
 
 def gpu_rows(summary: Summary) -> Iterator[dict[str, Any]]:

@@ -230,8 +230,9 @@ def _widen(dialect: sa.Dialect, table: sa.Table, version: int) -> list[str]:
         "SELECT 1 FROM information_schema.columns\n    WHERE table_schema = DATABASE()"
         f" AND table_name = '{table.name}' AND column_name = '{added[0].name}'"
     )
+    alter = f"ALTER TABLE {table.name} {', '.join(clauses)}"
     return [
-        f"SET @widen = IF(EXISTS ({there}),\n    'DO 0',\n    'ALTER TABLE {table.name} {', '.join(clauses)}')",
+        f"SET @widen = IF(EXISTS ({there}),\n    'DO 0',\n    '{alter}')",
         "PREPARE widen FROM @widen",
         "EXECUTE widen",
     ]
