@@ -33,7 +33,7 @@ def cluster(started):
 
 
 def watchers(cluster, node):
-    return cluster.run(node, ["pgrep", "-f", "gpu_accounting.node.watcher"], check=False).stdout.split()
+    return cluster.run(node, ["pgrep", "-f", "gpu_accounting.node.[w]atcher"], check=False).stdout.split()
 
 
 def load(utilization, seconds, memory=1024):

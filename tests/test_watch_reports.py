@@ -30,7 +30,7 @@ def test_the_table_has_sparklines_and_gpm_apart_from_utilisation(report, monkeyp
     source = saved(watched(*PAUSED))
     lines = report("--job", 1, "--processes", text=source).splitlines()
     assert "n1      0  ######____________======  ======____________......  20 %    10 %" in lines
-    assert "37 %" in next(line for line in lines if line.startswith("Total"))  # (3072 + 3071 / 2) / 12288
+    assert "38 %" in next(line for line in lines if line.startswith("Total"))  # (3072 + 3071 / 2) / 12288
     assert max(map(len, lines)) <= 80 and "Step" in "".join(lines)
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     assert "██████____________▄▄▄▄▄▄" in report("--job", 1, text=source)

@@ -39,6 +39,8 @@ class Device:
         self._parent = parent
         self._is_slice = is_slice = parent is not None
         self._failures: list[str] = []
+        self._listed: list[int] = []
+        self._servers: tuple[list[int], frozenset[int]] = [], frozenset()
         self.is_lost = False
         self.uuid: str | None = self._ask(pynvml.nvmlDeviceGetUUID)
         self._name: str | None = self._ask(pynvml.nvmlDeviceGetName)
@@ -84,8 +86,7 @@ class Device:
         identity = last.identity if last else self._identity()
         snapshot = Snapshot(identity, time.time(), notes=frozenset({notes.MIG}))
         if not self._mig:
-            finished = {process.pid: process for process in last.finished} if last else {}
-            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting, finished)
+            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting, last)
         if not self._mig:  # in MIG mode the card's energy is no one job's
             snapshot = snapshot._replace(
                 energy_millijoules=_available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
@@ -106,7 +107,7 @@ class Device:
         rates = None if self._mig else self._ask(pynvml.nvmlDeviceGetUtilizationRates, needed=False)
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
         live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False)
-        if live and _mps_servers(live) and hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses"):
+        if live and self._mps_servers(live) and hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses"):
             live += self._ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, needed=False) or []
         return Gauge(
             rates.gpu if rates and rates.gpu <= 100 else None,
@@ -139,7 +140,7 @@ class Device:
             power_limit_watts=None if self._is_slice else _watts(limit),
         )
 
-    def _accounting(self, snapshot: Snapshot, enable: bool, finished: dict[int, Process]) -> Snapshot:
+    def _accounting(self, snapshot: Snapshot, enable: bool, last: Snapshot | None) -> Snapshot:
         def unknown(note: str, problem: str | None = None) -> Snapshot:
             return snapshot._replace(notes=frozenset({note}), problem=problem)
 
@@ -157,49 +158,80 @@ class Device:
         pids = None if mode is None else self._ask(pynvml.nvmlDeviceGetAccountingPids)
         if pids is None:
             return unknown(notes.NVML_ERROR if len(self._failures) > failures else notes.UNSUPPORTED)
-        snapshot = self._processes(snapshot, pids, finished)
+        snapshot = self._processes(snapshot, pids, last)
         if not snapshot.finished and self._hides_finished_processes():
             return unknown(
                 notes.PID_NAMESPACE, "this driver hides finished processes from a PID namespace"
             )._replace(processes=None)
         return snapshot._replace(mps_servers=self._mps_servers())
 
-    def _processes(self, snapshot: Snapshot, pids: list[int], finished: dict[int, Process]) -> Snapshot:
+    def _processes(self, snapshot: Snapshot, pids: list[int], last: Snapshot | None) -> Snapshot:
+        finished = {process.pid: process for process in last.finished} if last else {}
         processes, running = [], set()
         unchanged: dict[int, Process] = {}
         # A pid that is listed twice has a finished and a live record, and only the first can be read.
         for pid in reversed(dict.fromkeys(pids)):
             if pid in unchanged:
                 processes.append(unchanged[pid])
-                continue
-            stats = self._ask(_accounting_stats, pid)
-            if stats is None or _available(stats.startTime) is None or _available(stats.time) is None:
-                continue
-            milliseconds = stats.time
-            if stats.isRunning:
-                running.add(pid)
-                milliseconds = max(0, int(snapshot.at * 1000) - stats.startTime // 1000)
-            processes.append(
-                Process(
-                    pid,
-                    stats.startTime,
-                    milliseconds,
-                    stats.gpuUtilization if stats.gpuUtilization <= 100 else None,
-                    stats.memoryUtilization if stats.memoryUtilization <= 100 else None,
-                    _mib(stats.maxMemoryUsage),
-                )
-            )
-            # The list is in order of exit, so nothing before a record that was there last time is new.
-            if not stats.isRunning and finished.get(pid) == processes[-1]:
-                unchanged = finished
+            elif found := self._process(pid, snapshot.at):
+                processes.append(found[0])
+                if found[1]:
+                    running.add(pid)
+                # The list is in order of exit, so nothing before a record that was there last time is new.
+                elif finished.get(pid) == found[0]:
+                    unchanged = finished
+        self._listed = pids
         return snapshot._replace(
             processes=tuple(reversed(processes)),
             running=frozenset(running),
             incomplete=len(processes) < len(pids),
         )
 
-    def _mps_servers(self) -> frozenset[int]:
-        return _mps_servers(self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or [])
+    def _process(self, pid: int, at: float) -> tuple[Process, bool] | None:
+        """Its record, and whether it is running."""
+        stats = self._ask(_accounting_stats, pid)
+        if stats is None:
+            return None
+        start_us, milliseconds, is_running = stats.startTime, stats.time, bool(stats.isRunning)
+        if _NOT_AVAILABLE in (start_us, milliseconds):
+            return None
+        if is_running:
+            milliseconds = max(0, int(at * 1000) - start_us // 1000)
+        busy, memory_busy = (
+            share if share <= 100 else None for share in (stats.gpuUtilization, stats.memoryUtilization)
+        )
+        return Process(pid, start_us, milliseconds, busy, memory_busy, _mib(stats.maxMemoryUsage)), is_running
+
+    def refresh(self, last: Snapshot) -> Snapshot | None:
+        """The `last` snapshot brought up to date in a few calls, if no process has begun or ended since."""
+        processes, at = last.processes, time.time()
+        if processes is None or last.incomplete or last.problem:
+            return None
+        if self._ask(pynvml.nvmlDeviceGetAccountingPids, needed=False) != self._listed:
+            return None
+        # The newest finished record is read too, since a reuse of its pid leaves the list as it was.
+        settled = len(processes) - len(last.running)
+        living = []
+        for before in processes[max(0, settled - 1) :]:
+            process, is_running = self._process(before.pid, at) or (None, False)
+            if process is None or process.key != before.key or is_running != (before.pid in last.running):
+                return None
+            living += [process] * is_running
+        if len(living) != len(last.running):
+            return None
+        energy = _available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, needed=False))
+        return last._replace(at=at, processes=(*processes[:settled], *living), energy_millijoules=energy)
+
+    def _mps_servers(self, live: list[Any] | None = None) -> frozenset[int]:
+        if live is None:
+            live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or []
+        pids = [process.pid for process in live]
+        if pids != self._servers[0]:
+            self._servers = (
+                pids,
+                frozenset(pid for pid in pids if _command(pid).startswith(b"nvidia-cuda-mps")),
+            )
+        return self._servers[1]
 
     def _hides_finished_processes(self) -> bool:
         if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE:
@@ -309,10 +341,6 @@ def _mib(size_bytes: int | None) -> int | None:
 
 def _watts(milliwatts: int | None) -> int | None:
     return round(milliwatts / 1000) if milliwatts and milliwatts != 2**32 - 1 else None
-
-
-def _mps_servers(live: list[Any]) -> frozenset[int]:
-    return frozenset(process.pid for process in live if _command(process.pid).startswith(b"nvidia-cuda-mps"))
 
 
 def _command(pid: int) -> bytes:

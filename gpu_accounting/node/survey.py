@@ -1,6 +1,6 @@
 """Find the GPUs that a job's devices name, and take a snapshot of each.
 
-Each GPU is asked in a thread of its own, so that one that hangs or is lost costs only itself.
+GPUs are asked in threads, so that one that hangs or is lost costs only itself.
 """
 
 from __future__ import annotations
@@ -23,10 +23,22 @@ _PATIENCE_SECONDS = 0.1
 
 def in_turn(tasks: Iterable[Callable[[], None]], until: float) -> None:
     """Run the tasks one after another, leaving behind any that is slow; return by `until` (monotonic)."""
-    threads = [threading.Thread(target=task, daemon=True) for task in tasks]
-    for thread in threads:
-        thread.start()
-        thread.join(min(_PATIENCE_SECONDS, max(0, until - time.monotonic()) / len(threads)))
+    queue = list(tasks)[::-1]
+    count = len(queue)
+
+    def work() -> None:
+        while True:
+            try:
+                task = queue.pop()
+            except IndexError:
+                return
+            task()
+
+    threads: list[threading.Thread] = []
+    while queue and len(threads) < count:
+        threads.append(threading.Thread(target=work, daemon=True))
+        threads[-1].start()
+        threads[-1].join(min(_PATIENCE_SECONDS, max(0, until - time.monotonic()) / count))
     for thread in threads:
         thread.join(max(0, until - time.monotonic()))
 

@@ -26,7 +26,7 @@ class Census(NamedTuple):
     shared: bool  # only what is shown to be the job's own counts
     sampled: bool  # the GPU keeps no accounting, so a process is known only by being seen
     since_us: int = 0  # what began earlier is not the run's
-    finished: Sequence[Key] = ()  # the driver's finished records at that look
+    finished: str = "[]"  # the keys of the driver's finished records at that look, as JSON like `listed`
     passed_over: Sequence[Key] = ()  # alive before the run, or counted already
     living: Sequence[tuple[Process, Claim]] = ()
     tally: Tally = Tally()
@@ -58,7 +58,7 @@ def begin(prolog: Snapshot, *, shared: bool) -> Census:
         shared,
         sampled,
         since_us=round(prolog.at * 1_000_000) if partial else 0,
-        finished=[process.key for process in prolog.finished],
+        finished=json.dumps([process.key for process in prolog.finished]),
         passed_over=[process.key for process in prolog.processes or () if process.pid in prolog.running],
     )
 
@@ -67,7 +67,6 @@ def restored(values: Sequence[Any]) -> Census:
     """From the lists that JSON makes of it."""
     census = Census(*values)
     return census._replace(
-        finished=[(pid, start) for pid, start in census.finished],
         passed_over=[(pid, start) for pid, start in census.passed_over],
         living=[(Process(*process), Claim(*claim)) for process, claim in census.living],
         tally=Tally(*census.tally),
@@ -81,7 +80,8 @@ def copy(census: Census, now: Snapshot, claims: Mapping[int, Claim], room: int) 
     if now.processes is None:
         return census
     finished = [process.key for process in now.finished]
-    known = {*census.finished, *census.passed_over}
+    earlier = [(pid, start) for pid, start in json.loads(census.finished)]
+    known = {*earlier, *census.passed_over}
     before = {process.key: claim for process, claim in census.living}
     ended, living = [], []
     for process in now.processes:
@@ -92,25 +92,43 @@ def copy(census: Census, now: Snapshot, claims: Mapping[int, Claim], room: int) 
             else:
                 living.append((process, claims.get(process.pid, claim) if claim.kind == UNSEEN else claim))
     absent = [(process, claim) for process, claim in census.living if process.key in before]
-    census = _judged(census, now, finished, bool(absent))
+    census = _judged(census, now, earlier, finished, bool(absent))
     if now.incomplete:  # what could not be read this time may be there the next
         living += absent
-        finished = list(dict.fromkeys([*census.finished, *finished]))[-_MOST_KEYS:]
+        finished = list(dict.fromkeys([*earlier, *finished]))[-_MOST_KEYS:]
     elif absent:  # they count as they were last seen
         ended += absent
         census = census._replace(passed_over=[*census.passed_over, *before][-_MOST_KEYS:])
     if now.mps_servers:
         census, living = _with_servers(census, now.mps_servers, living)
-    return _counted(census._replace(finished=finished), now, ended, living, room)
+    return _counted(census._replace(finished=json.dumps(finished)), now, ended, living, room)
 
 
-def _judged(census: Census, now: Snapshot, finished: list[Key], any_absent: bool) -> Census:
+def update(census: Census, now: Snapshot, claims: Mapping[int, Claim]) -> Census:
+    """As `copy`, for the usual look, at which the same processes are running as at the last."""
+    running = (
+        {process.pid: process for process in (now.processes or ())[-len(now.running) :]}
+        if now.running
+        else {}
+    )
+    living = [
+        (running.get(process.pid, process), claims.get(process.pid, claim) if claim.kind == UNSEEN else claim)
+        for process, claim in census.living
+    ]
+    if now.mps_servers:
+        census, living = _with_servers(census, now.mps_servers, living)
+    return _counted(census, now, [], living, 0)
+
+
+def _judged(
+    census: Census, now: Snapshot, earlier: list[Key], finished: list[Key], any_absent: bool
+) -> Census:
     """Eviction goes in order of exit, so a survivor of the last look proves that nothing was missed."""
     if len(finished) >= (DRIVER_KEEPS // 2 if now.incomplete else DRIVER_KEEPS):
-        whole = not set(census.finished).isdisjoint(finished) and (now.incomplete or not any_absent)
+        whole = not set(earlier).isdisjoint(finished) and (now.incomplete or not any_absent)
         return census if whole else census.noting(notes.TRUNCATED)
     pids = {process.pid for process in now.processes or ()}
-    if now.incomplete or not (any_absent or any(pid not in pids for pid, _ in census.finished)):
+    if now.incomplete or not (any_absent or any(pid not in pids for pid, _ in earlier)):
         return census
     return census.noting(notes.TRUNCATED if now.at - census.at <= _RECENT_SECONDS else notes.CLEARED)
 

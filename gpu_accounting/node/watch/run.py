@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_accounting.core import notes
@@ -137,9 +138,12 @@ def begin(job: Job, prolog: Sequence[Snapshot], boot: str, interval: float) -> W
     return WatchedRun(job, boot, interval, list(map(gpu, prolog)))
 
 
+_encoded = lru_cache(maxsize=256)(snapshots.encode)
+
+
 def encode(run: WatchedRun) -> bytes:
     """A checkpoint. Its lists are the tuples' fields in order, so a new field goes last, with a default."""
-    gpus = [(snapshots.encode(gpu.prolog), *gpu[1:]) for gpu in run.gpus]
+    gpus = [(_encoded(gpu.prolog), *gpu[1:]) for gpu in run.gpus]
     values = {"v": VERSION, **run._asdict(), "gpus": gpus}
     return json.dumps(values, separators=(",", ":"), check_circular=False).encode()
 

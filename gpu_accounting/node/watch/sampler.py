@@ -1,4 +1,4 @@
-"""The watcher's readings of NVML. Each GPU is asked in a thread, so that one that hangs costs only itself."""
+"""The watcher's readings of NVML. GPUs are asked in threads, so that one that hangs costs only itself."""
 
 from __future__ import annotations
 
@@ -37,15 +37,18 @@ class _Gpu:
     def read(self, reading: Reading) -> None:
         self._meter = self._meter or nvml.Meter(self.device)
         gauge = self.device.gauge()
-        now = self.device.snapshot(enable_accounting=False, last=self._last)
-        # A pid can be reused between two looks, which its start tells where there is accounting.
-        earlier = {process.key for process in self._last.processes or ()} if self._last else set()
-        new = {process.pid for process in now.processes or () if process.key not in earlier}
+        last, new = self._last, set()
+        now = quiet = last and self.device.refresh(last)
+        if now is None:
+            now = self.device.snapshot(enable_accounting=False, last=last)
+            # A pid can be reused between two looks, which its start tells where there is accounting.
+            earlier = {process.key for process in last.processes or ()} if last else set()
+            new = {process.pid for process in now.processes or () if process.key not in earlier}
         living = {*now.running, *(gauge.processes or ())}
         self._owners = {pid: self._owners[pid] for pid in (living - new) & self._owners.keys()}
         self._owners.update(owners.of_all(living - self._owners.keys()))
-        look = Look(now, gauge, *self._meter.read())
-        reading.exits.append(len(new - now.running) if self._last else 0)
+        look = Look(now, gauge, *self._meter.read(), last.at if last and quiet else None)
+        reading.exits.append(len(new - now.running) if last else 0)
         reading.owners.update(self._owners)
         reading.looks[self.device.uuid] = look
         self._last = now

@@ -27,6 +27,7 @@ class Look(NamedTuple):
     gauge: Gauge | None = None
     sm_activity: float | None = None
     tensor_activity: float | None = None
+    quiet_since: float | None = None  # no process has begun or ended since the look at this moment
 
 
 class Track(NamedTuple):
@@ -41,7 +42,9 @@ class Track(NamedTuple):
         seconds = max(0, now.at - self.at)
         if gauge and census.sampled and not gauge.processes and (gauge.memory_used_mib or 0) > _RESERVED_MIB:
             gauge = gauge._replace(processes=None)  # somebody holds it whom the driver does not show us
-        if not census.sampled:
+        if not census.sampled and look.quiet_since == census.at:
+            census = censuses.update(census, now, claims)
+        elif not census.sampled:
             census = censuses.copy(census, now, claims, room)
         elif gauge and gauge.processes is not None:
             census = censuses.sight(census, now, gauge.processes, claims, room)
