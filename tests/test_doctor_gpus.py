@@ -1,7 +1,6 @@
 """The doctor's checks of the driver, each with its fault planted in the stand-in NVML."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -110,7 +109,7 @@ def test_another_makers_gpus_are_not_ours_to_check(doctor, gres_conf):
     [("9", ("ok", "in the host's")), ("9\t1", ("critical", "slurmd is in a", "--pid=host"))],
 )
 def test_from_the_host_it_is_slurmds_namespace_that_counts(doctor, monkeypatch, pids, found):
-    monkeypatch.setattr(gpus, "_HOST_PID_NAMESPACE", os.readlink("/proc/self/ns/pid"))
+    monkeypatch.setattr(gpus.namespaces, "HOST", gpus.namespaces.own())
     monkeypatch.setattr(gpus, "_answered", lambda _: {})
     monkeypatch.setattr(gpus, "_driver", lambda _: gpus._Driver(None, "580.65.06"))
     monkeypatch.setattr(system, "PROC", doctor.directory / "proc")

@@ -174,7 +174,7 @@ def test_the_drivers_not_available_values_are_unknown_and_cost_no_other_field(no
         driver.add_process(0, pid=2, utilization=70, memory_utilization=5, peak_memory_mib=None)
 
     [gpu] = job(node, work)
-    assert [process[3:] for process in gpu.processes] == [(None, None, 512), (70, 5, None)]
+    assert [process[3:6] for process in gpu.processes] == [(None, None, 512), (70, 5, None)]
 
 
 @pytest.mark.parametrize(
@@ -301,7 +301,7 @@ def test_a_configuration_that_cannot_be_opened_in_time_does_not_hold_the_front(n
 
 
 def test_inside_the_jobs_cgroup_the_epilog_starts_no_flush(host, mocker):
-    start = mocker.patch.object(hook, "_start_flush")
+    start = mocker.patch.object(hook.helpers, "detach")
     mocker.patch.dict(os.environ, host.environment)
     config = Config("", state_dir=host.spool.directory, forward_dir="/nonexistent")
     host.spool.add(samples.record())

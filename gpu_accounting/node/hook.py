@@ -74,12 +74,16 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
         else:
             recorder.epilog(job, read, state, lambda record: _keep(record, config, problems), watch)
     finally:
-        if not helpers.inside_the_job():
-            for command in helpers.flushes_due(config) if context == "epilog_slurmd" else ():
-                # The pause keeps Python's start from taking the CPU from the hook, for which the node waits.
-                helpers.detach(command, config, pause_seconds=0.1)
-            if watch:
-                watch.start_watcher()
+        if context == "epilog_slurmd":
+            _start_flushes(config)
+        if watch and not helpers.inside_the_job():
+            watch.start_watcher()
+
+
+def _start_flushes(config: Config) -> None:
+    for command in [] if helpers.inside_the_job() else helpers.flushes_due(config):
+        # The pause keeps Python's start from taking the CPU from the hook, for which the node waits.
+        helpers.detach(command, config, pause_seconds=0.1)
 
 
 def _keep(record: Record, config: Config, problems: list[str]) -> None:

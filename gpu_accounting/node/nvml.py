@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import re
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import pynvml
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.record import Identity, Process
+from gpu_accounting.node import namespace
 from gpu_accounting.node.gres import Card
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 
@@ -22,8 +22,6 @@ _MIB = 2**20
 _NOT_AVAILABLE = 2**64 - 1
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
-_FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
 
 
 class GpuLostError(SourceError):
@@ -234,13 +232,9 @@ class Device:
         return self._servers[1]
 
     def _hides_finished_processes(self) -> bool:
-        if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE:
-            return False
-        try:
-            version = pynvml.nvmlSystemGetDriverVersion()
-        except pynvml.NVMLError:
-            return True
-        return tuple(map(int, re.findall(r"\d+", str(version)))) >= _FIRST_DRIVER_TO_HIDE_PROCESSES
+        return namespace.own() != namespace.HOST and namespace.driver_hides(
+            driver_version() or namespace.FIRST_DRIVER_TO_HIDE
+        )
 
 
 class Meter:

@@ -36,6 +36,7 @@ _GPU_KEYS = [
     "busy_seconds",
 ]
 _GPU_KEYS += ["utilization", "peak_memory_mib", "peak_memory_upper_mib", "energy_joules", "notes"]
+_WATCHED_KEYS = ("sm_activity", "tensor_activity", "longest_idle_seconds", "step")
 
 
 class Answer(NamedTuple):
@@ -164,7 +165,7 @@ class Request:
             if self.processes
             else _RUN_KEYS + _GPU_KEYS
         )
-        return text.comma_separated(keys, rows)
+        return text.comma_separated(keys + _present(_WATCHED_KEYS, rows), rows)
 
     def _list(self, summaries: list[Summary], remarks: list[str], chosen: list[Column]) -> Answer:
         # Programs get every run, and people one line for an array.
@@ -177,11 +178,14 @@ class Request:
         keys = [column.key for column in chosen]
         if self.format == "json":
             listed = (
-                {"jobs": [{key: row[key] for key in keys} for row in rows]} if keys else self._document(runs)
+                {"jobs": [{key: row.get(key) for key in keys} for row in rows]}
+                if keys
+                else self._document(runs)
             )
             return Answer(json.dumps(listed, indent=2), remarks, bool(rows))
         if self.format == "csv":
-            every = [key for key in columns.JOB if key not in ("tasks", "spread")]
+            every = [key for key in columns.JOB if key not in ("tasks", "spread", *columns.SO_FAR)]
+            every += _present(columns.SO_FAR, rows)
             return Answer(text.comma_separated(keys or every, rows), remarks, bool(rows))
         blocks: list[Block] = []
         if rows:
@@ -269,6 +273,11 @@ class Request:
             [],
             has_figures,
         )
+
+
+def _present(keys: Sequence[str], rows: Sequence[Cells]) -> list[str]:
+    """The watcher's columns come last, and only where it ran."""
+    return [key for key in keys if any(key in row for row in rows)]
 
 
 def _awaits_energy(summary: Summary) -> bool:

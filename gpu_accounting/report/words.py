@@ -42,9 +42,12 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
         return f"{job} is pending. Its GPU use is recorded once it has run."
     if not run.start:
         return f"{job} never started ({run.last.state}), so it used no GPUs."
+    if summary.age_seconds is not None:
+        return None
     if not run.end:
         doing = "suspended" if run.last.state == "SUSPENDED" else "still running"
-        return f"{job} is {doing}. Its GPU use is recorded when it ends."
+        hint = " To see it now, add --live." * (run.last.state == "RUNNING")
+        return f"{job} is {doing}. Its GPU use is recorded when it ends.{hint}"
     if summary.has_record:
         return None
     if summary.unreadable:
@@ -139,7 +142,7 @@ def _of_the_watcher(summary: Summary) -> list[str]:
         )
     if summary.age_seconds is not None:
         sentences.append(
-            f"The job is still running. Its figures are {units.duration(summary.age_seconds * 1000)} old."
+            f"The job has not ended. Its figures so far are {units.duration(summary.age_seconds * 1000)} old."
         )
     return sentences
 

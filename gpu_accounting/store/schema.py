@@ -261,11 +261,6 @@ def version(database: Database) -> int:
     return found
 
 
-def is_there(database: Database) -> bool:
-    """An older ledger is used as it is, without what it has no room for."""
-    return bool(version(database))
-
-
 def migrate(database: Database) -> tuple[int, int]:
     """Make or upgrade the ledger, and return its version before and after."""
     before = version(database)

@@ -22,13 +22,12 @@ from gpu_accounting.admin.doctor.results import (
 )
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import SourceError
+from gpu_accounting.node import namespace as namespaces
 from gpu_accounting.node.gres import Card, Layout, Placement
 from gpu_accounting.node.probe import STUCK_LIMIT
 from gpu_accounting.node.snapshot import Snapshot
 
 _PATIENCE = 0.6  # the share of the time left that the driver gets
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
-_FIRST_DRIVER_TO_HIDE_PROCESSES = (570, 86, 15)
 _NO_GPUS = re.compile(r"lists no GPU|\(code (9|12)\)")  # or no driver, or no library
 _RESET = "nvidia-smi; then drain the node, and reset the GPU or reboot"
 
@@ -180,17 +179,17 @@ def pid_namespace(host: Host) -> Results:
     version = _driver(host).version
     depths = system.slurmd_depths()
     whose = "slurmd" if depths else "this process, which stands for slurmd,"
-    if os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE and not min(depths, default=0):
+    if namespaces.own() == namespaces.HOST and not min(depths, default=0):
         yield ok(f"{whose} is in the host's PID namespace")
         return
     found = f"{whose} is in a PID namespace of its own"
     remedy = "start slurmd's container in the host's namespace: --pid=host, or hostPID: true"
     if version is None:
         yield unknown(f"{found}, and the driver does not give its version", remedy)
-    elif tuple(int(part) for part in version.split(".") if part.isdigit()) >= _FIRST_DRIVER_TO_HIDE_PROCESSES:
+    elif namespaces.driver_hides(version):
         yield critical(f"{found}, from which driver {version} hides finished processes: use is lost", remedy)
     else:
-        first = ".".join(map(str, _FIRST_DRIVER_TO_HIDE_PROCESSES))
+        first = namespaces.FIRST_DRIVER_TO_HIDE
         yield ok(f"{found}, which driver {version} allows; from {first} on, use would be lost")
 
 

@@ -13,7 +13,7 @@ from gpu_accounting.admin import local
 from gpu_accounting.admin.selftest import checks, choice, interrupts, slurm, workers
 from gpu_accounting.admin.selftest.recording import Order, Recording, Sample, Trial
 from gpu_accounting.core.errors import GpuAccountingError
-from gpu_accounting.node import nvml
+from gpu_accounting.node import namespace, nvml
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.survey import Inventory
 
@@ -68,7 +68,7 @@ def _facts(device: nvml.Device) -> dict[str, Any]:
         "driver": local.ask(nvml.driver_version),
         "persistence": local.ask(device.persistent),
         "root": os.geteuid() == 0,
-        "pid_namespace": os.readlink("/proc/self/ns/pid"),
+        "pid_namespace": namespace.own(),
         "pid": os.getpid(),
         "kernel": f"{os.uname().release} {os.uname().machine}",
         "uptime_seconds": float(Path("/proc/uptime").read_text().split()[0]),

@@ -8,6 +8,7 @@ from gpu_accounting.admin.selftest import checks
 from gpu_accounting.admin.selftest.checks import FAILED, NOTED, OK, UNCHECKED, Check
 from gpu_accounting.admin.selftest.recording import Recording
 from gpu_accounting.core import notes
+from gpu_accounting.node import namespace as namespaces
 from gpu_accounting.report import words
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.page import Block, Heading, Table, Text
@@ -16,7 +17,6 @@ from gpu_accounting.report.units import UNKNOWN
 
 WRONG, ACCOUNTING_UNCHECKED = 1, 4
 STEADY_SECONDS = 10  # the driver's samples come a second at a time
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
 _HEADS = ("Trial", "Figure", "Expected", "Measured", "Allowed", "Verdict")
 _EXCUSES = {
     notes.ACCOUNTING_OFF: "accounting was off; as root, use --enable-accounting, or for jobs the Prolog",
@@ -108,7 +108,7 @@ def _remarks(recording: Recording, found: Sequence[Check]) -> Iterator[str]:
     if "label" in facts:
         yield str(facts["label"])
     persistence = {"True": "on", "False": "off"}.get(str(facts.get("persistence")), UNKNOWN)
-    where = "in" if facts.get("pid_namespace") == _HOST_PID_NAMESPACE else "outside"
+    where = "in" if facts.get("pid_namespace") == namespaces.HOST else "outside"
     driver = facts.get("driver") or UNKNOWN
     yield f"Driver {driver}, persistence mode {persistence}, {where} the host's PID namespace."
     longest = facts.get("longest_seconds")
