@@ -23,7 +23,6 @@ from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.report import request, rollup, sources, text
 
-_DEFAULT_DAYS = 7
 _Command = Callable[..., int]
 # The views of the present, with the options that each takes besides --format and --config.
 _NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
@@ -96,7 +95,10 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
 @click.option("--unfold", is_flag=True, help="Show each task of an array.")
 @click.option("--processes", is_flag=True, help="With --job, also list each GPU's processes.")
 @click.option(
-    "--digest", metavar="DIR", help="Write a mail here for each user with many idle GPU-hours. Sends nothing."
+    "--digest",
+    type=click.Path(),
+    metavar="DIR",
+    help="Write a mail here for each user with many idle GPU-hours. Sends nothing.",
 )
 @click.option(
     "--live",
@@ -144,10 +146,7 @@ def command(**given: Any) -> int:
         from gpu_accounting.cli import live
 
         return live.live(given, ids, site)
-    # A file that was asked for by name must not be passed over in silence.
-    name = (
-        "db" if given["config_path"] and config.unreadable and given["source"] == "auto" else given["source"]
-    )
+    name = sources.choose(given["source"], config, named=bool(given["config_path"]))
     source = sources.Source(
         name, config, shell.warn, shell.standard_input() if name == "-" else (), shell.watch
     )
@@ -214,11 +213,8 @@ def _own(ids: list[JobId]) -> list[JobId]:
 def _selection(given: dict[str, Any], *, bounded: bool) -> Selection:
     """Named jobs, and text that was saved, have no default window and no default user."""
     now = time.time()
-    end = times.parse(given["end"], now) if given["end"] else int(now) + 1 if bounded else selection.FOREVER
-    start = max(0, min(end, int(now)) - _DEFAULT_DAYS * 86400) if bounded else 0
-    start = times.parse(given["start"], now) if given["start"] else start
-    if start >= end:
-        raise UsageError("the window ends before it starts; check -S and -E")
+    first, last = (times.parse(given[key], now) if given[key] else None for key in ("start", "end"))
+    start, end = selection.window(first, last, now, bounded=bounded)
     try:
         nodes = hostlist.expand(given["nodes"])
     except ValueError as error:

@@ -9,6 +9,7 @@ from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.runs import Run
 
 FOREVER = 2**33
+_DEFAULT_DAYS = 7
 
 _STATES = {
     "BF": "BOOT_FAIL",
@@ -34,6 +35,17 @@ def states(words: Iterable[str]) -> frozenset[str]:
     if unknown := found - set(_STATES.values()):
         raise UsageError(f"{min(unknown)!r} is not a job state; use one such as COMPLETED, FAILED, CD or R")
     return found
+
+
+def window(start: float | None, end: float | None, now: float, *, bounded: bool) -> tuple[float, float]:
+    """Named jobs, and text that was saved, are not `bounded` by the default of seven days."""
+    if end is None:
+        end = int(now) + 1 if bounded else FOREVER
+    if start is None:
+        start = max(0, min(end, int(now)) - _DEFAULT_DAYS * 86400) if bounded else 0
+    if start >= end:
+        raise UsageError("the window ends before it starts; check -S and -E")
+    return int(start), int(end)
 
 
 @dataclass(frozen=True)

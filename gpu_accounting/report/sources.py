@@ -118,6 +118,11 @@ class Source(NamedTuple):
             raise SourceError(f"{error}, or use --source sacct") from error
 
 
+def choose(name: str, config: Config, *, named: bool) -> str:
+    """A file that was asked for by name must not be passed over in silence."""
+    return "db" if named and config.unreadable and name == "auto" else name
+
+
 def oldest_first(summaries: Iterable[Summary]) -> list[Summary]:
     def age(summary: Summary) -> tuple[float, str, int]:
         run = summary.run
