@@ -36,7 +36,7 @@ _SOURCES = [name for name in sources.NAMES if name != "-"]
 
 
 def read_comment(comment: str | None) -> dict[str, Any] | None:
-    """The figures and `gpus` in a job's admin_comment, keyed as in JSON reports. None if it has none of ours."""
+    """The figures and `gpus` in a job's admin_comment, as in JSON reports. None if it has none of ours."""
     stored = comments.find_object(comment or "")
     if stored is None:
         return None

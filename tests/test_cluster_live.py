@@ -1,4 +1,4 @@
-"""The views of the present on real Slurm, with stand-in GPUs. LIVE_SLURM=22.05 takes that release."""
+"""The views of the present on real Slurm, with stand-in GPUs. TEST_SLURM=22.05 takes that release."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def load(utilization, memory=1024, seconds=600):
 
 @pytest.fixture(scope="module")
 def started(deb, can_run_cluster):
-    with Cluster(os.environ.get("LIVE_SLURM", "24.11"), deb=deb) as made:
+    with Cluster(os.environ.get("TEST_SLURM", "24.11"), deb=deb) as made:
         yield made
 
 

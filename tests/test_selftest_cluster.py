@@ -16,7 +16,7 @@ FOLLOW = "gpu-accounting selftest --slurm"
 @pytest.fixture(scope="module")
 def cluster(deb, can_run_cluster, tmp_path_factory):
     library = libcuda.build(tmp_path_factory.mktemp("cuda"))
-    release = os.environ.get("SELFTEST_SLURM", "24.11")
+    release = os.environ.get("TEST_SLURM", "24.11")
     with Cluster(release, deb=deb, slurm_conf=["PrivateData=jobs"]) as made:
         shutil.copy(library, made.path("n1", "/usr/local/lib"))
         made.run("n1", "ldconfig")
