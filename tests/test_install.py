@@ -4,9 +4,12 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 
 import pytest
 
+from gpu_accounting.admin.install import units
 from gpu_accounting.core import config as configs
 
 from .support.host import BIN
@@ -15,6 +18,14 @@ from .support.image import CONFIG, HOOK, IU_CONFIG, Image, listing
 UNITS = "/etc/systemd/system"
 STATE = "/var/spool/gpu-accounting"
 EVERYTHING = ("--db-host", "db", "--cluster", "lab", "--watch", "--repair")
+# A stand-in, for which a unit is active while a file has its name.
+SYSTEMCTL = """#!/bin/sh
+cd "${0%/*}"
+[ "$1" = show ] && { [ "$3" = --property=ActiveState ] && [ -e "$4" ] && echo active || echo no; exit; }
+[ ! -e broken ] || { echo no bus >&2; exit 1; }
+echo "$*" >>told
+case $1 in restart) shift; touch "$@" ;; stop) shift; rm "$@" ;; esac
+"""
 
 
 @pytest.fixture
@@ -187,6 +198,11 @@ def test_a_node_that_forwards_gets_no_password(image):
     assert (config(image).forward_dir, config(image).database) == ("/shared/gpu", None)
 
 
+def test_a_collecting_host_is_not_told_to_pass_its_password_on(image):
+    output = image.install("--forward-dir", "/shared/gpu", "--db-host", "db")
+    assert "ssh NODE gpu-accounting install --quiet --forward-dir /shared/gpu\n" in output
+
+
 def test_the_units_follow_the_configuration_and_leave_the_sites_own_alone(image):
     image.install(*EVERYTHING)
     image.write(CONFIG, IU_CONFIG, 0o600)
@@ -200,6 +216,55 @@ def test_the_units_follow_the_configuration_and_leave_the_sites_own_alone(image)
     image.install("--uninstall")
     assert (image / f"{UNITS}/gpu-accounting-flush.timer").read_text().endswith("=10s\n")
     assert os.readlink(image / f"{UNITS}/gpu-accounting-shutdown.service") == "/dev/null"
+
+
+def test_a_running_systemd_is_told_only_what_it_lacks(image, monkeypatch, tmp_path):
+    (tmp_path / "systemctl").write_text(SYSTEMCTL)
+    (tmp_path / "systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    monkeypatch.setattr(units, "is_running", lambda tree: True)
+
+    def told(*options, expect=0):
+        (tmp_path / "told").write_text("")
+        image.install(*options, expect=expect)
+        return (tmp_path / "told").read_text().replace("gpu-accounting-", "").splitlines()
+
+    assert told("--dry-run", *EVERYTHING) == []
+    (tmp_path / "broken").touch()
+    assert told(*EVERYTHING, expect=3) == [] and "daemon-reload failed: no bus" in image.errors
+    (tmp_path / "broken").unlink()
+    assert told()[-1] == "restart flush.timer shutdown.service repair.timer watcher.service"
+    assert told() == []
+    image.add_package("/srv/bin")
+    assert told("--bin-dir", "/srv/bin") == ["daemon-reload", "restart watcher.service"]
+    assert told("--uninstall") == [
+        "stop watcher.service repair.timer flush.timer shutdown.service",
+        "daemon-reload",
+    ]
+    assert told("--uninstall") == []
+
+
+def test_a_wheel_finds_its_files_and_commands_through_a_link(image, wheel, tmp_path):
+    prefix = tmp_path / "any place"
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-compile",
+        "--ignore-installed",
+    ]
+    subprocess.run([*pip, "--prefix", prefix, wheel], check=True)
+    (tmp_path / "gpu-accounting").symlink_to(prefix / "bin/gpu-accounting")
+    with (prefix / "share/gpu-accounting/etc/gpu-accounting-flush.service").open("a") as shipped:
+        shipped.write("# from the wheel\n")
+    image.add_package(f"{prefix}/bin")
+    code = {"PYTHONPATH": sysconfig.get_path("purelib", vars={"base": prefix})}
+    subprocess.run([tmp_path / "gpu-accounting", "install", "--root", image.root], env=code, check=True)
+    unit = (image / f"{UNITS}/gpu-accounting-flush.service").read_text()
+    assert f'ExecStart="{prefix}/bin/gpu-accounting" flush' in unit and "# from the wheel" in unit
 
 
 def test_the_hook_runs_the_package_and_exits_0_without_it(image, tmp_path):

@@ -112,7 +112,8 @@ def test_alloc_is_left_for_a_time_without_jobs(image, flags, line):
 
 @pytest.mark.parametrize(("version", "restart"), [("23.02", True), ("23.11", False), (None, True)])
 def test_a_new_tres_needs_a_restart_before_23_11(image, version, restart):
-    assert ("systemctl restart slurmctld" in advised(image, version, "GresTypes=gpu")) == restart
+    commands = block(advised(image, version, "GresTypes=gpu"), "Running jobs go on:")
+    assert commands == ["scontrol reconfigure"] + ["systemctl restart slurmctld"] * restart
 
 
 def test_a_configless_node_is_advised_from_slurmds_copy(image):

@@ -61,6 +61,8 @@ def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
         [run] = reported(cluster, job)
         assert (run["busy_seconds"], pids(run), run["notes"]) == (0.4, asked(cluster, job), [])
         assert run["energy_joules"] > 0
+        admin.edit([], block(advice, "has had none yet:"))
+        admin.type("ctl", "scontrol reconfigure")
         admin.follow(steps("docs/install.md", "5.", "The ledger"))
         again = admin.type("ctl", "gpu-accounting install")
         assert "nothing needs changing" in again and "slurm.conf" not in again

@@ -61,7 +61,8 @@ class Admin:
         last = None
         for place, command in bare(steps):
             if place != last and place.startswith("Change slurm.conf"):
-                self._edit(self.said["ctl", "gpu-accounting install"])
+                advice = self.said["ctl", "gpu-accounting install"]
+                self.edit(block(advice, "take out:"), block(advice, "put in:"))
             elif place != last and place.startswith("Put the old lines back"):
                 self._conf.write_text(self._first_conf)
             last = place
@@ -78,8 +79,8 @@ class Admin:
             self.cluster.run(request.name.removeprefix("ssh-"), words, input=text)
         return done.stdout
 
-    def _edit(self, advice):
+    def edit(self, take_out, put_in):
         lines = self._conf.read_text().splitlines()
-        for line in block(advice, "take out:"):
+        for line in take_out:
             lines.remove(line)
-        self._conf.write_text("".join(f"{line}\n" for line in lines + block(advice, "put in:")))
+        self._conf.write_text("".join(f"{line}\n" for line in lines + put_in))

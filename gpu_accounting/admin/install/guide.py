@@ -25,14 +25,10 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
         return [f"There is no grant to show: {error}."]
     client = "mysql" if shutil.which("mysql") and not shutil.which("mariadb") else "mariadb"
     command = shlex.join([*again, *(["--login-host", login_host] if login_host else [])])
+    hosts = " --login-host narrows where the login may come from. If it exists, name its host that way."
     steps = [
-        f"Once, as the database's administrator:\n    {command} --print grant | {client}\n"
-        f"That runs:\n{_block(statements)}"
-        + (
-            ""
-            if login_host
-            else "\n--login-host narrows where the login may come from, or names one that exists."
-        )
+        f"Make the login, once, as the database's administrator.{'' if login_host else hosts}\n"
+        f"    {command} --print grant | {client}\nThat runs:\n{_block(statements)}"
     ]
     if ledger or config.format == "none":
         database = shlex.quote(grant.login(config).database)
@@ -48,11 +44,18 @@ def rollout(tree: Tree, site: Site, version: Version | None, config: Config) -> 
     advice = advices.for_site(tree, site, version)
     steps = []
     if advice.new_hook:
+        given = f"--config-from - <{shlex.quote(config.path)}"
+        if (
+            config.forward_dir
+        ):  # its purpose is that nodes have no password; ssh takes off one layer of quotes
+            given = (
+                f"--forward-dir {shlex.quote(shlex.quote(config.forward_dir))}" + " --watch" * config.watch
+            )
         steps.append(
             "Install on every node before Slurm hears of the hook, also on those that are down or have no"
             " GPU (--hook-only), and in every image. Slurm drains a node whose hook is missing, and under"
             " configless Slurm a change reaches all nodes at once:\n"
-            f"    ssh NODE gpu-accounting install --quiet --config-from - <{shlex.quote(config.path)}"
+            f"    ssh NODE gpu-accounting install --quiet {given}"
         )
     if not site.lines:
         steps.append(
@@ -66,11 +69,9 @@ def rollout(tree: Tree, site: Site, version: Version | None, config: Config) -> 
         if advice.steps and version is None:
             steps[-1] += "\nSlurm's release is unknown here, so this suits all. --slurm-version names it."
     if advice.put_in:
-        steps.append(
-            "Have Slurm read it. Running jobs go on:\n"
-            + ("    systemctl restart slurmctld\n" if _needs_restart(advice, version) else "")
-            + "    scontrol reconfigure"
-        )
+        # Just after a restart Slurm tells hooks of no GPUs, which fails the IU script. So that goes first.
+        restart = "\n    systemctl restart slurmctld" if _needs_restart(advice, version) else ""
+        steps.append(f"Have Slurm read it. Running jobs go on:\n    scontrol reconfigure{restart}")
     steps += [*advice.afterwards, "Check, here and on a GPU node:\n    gpu-accounting doctor"]
     if site.lines and advice.flags:
         steps.append(
