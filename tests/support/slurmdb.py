@@ -60,9 +60,8 @@ class SlurmDb:
         self.sql(f"INSERT INTO `{table}` ({names}) VALUES ({marks})", list(values.values()))
 
     def add_cluster(self, cluster):
-        text = (FIXTURES / f"schema-{min(self.release, '24.11')}.sql").read_text()
-        if self.release == "26.05":
-            text += (FIXTURES / "upgrade-26.05.sql").read_text()
+        names = ["schema-24.11", "upgrade-26.05"] if self.release == "26.05" else [f"schema-{self.release}"]
+        text = "".join((FIXTURES / f"{name}.sql").read_text() for name in names)
         if self.server.kind == "mysql":  # which allows text no default; slurmdbd leaves it out there too
             text = re.sub(r"((?:text|blob)(?: NOT NULL)?) DEFAULT '[^']*'", r"\1", text)
         text = re.sub(r"`?lab_(\w+)`?", rf"`{cluster}_\1`", text).replace(
