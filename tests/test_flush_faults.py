@@ -203,7 +203,7 @@ def test_a_torn_or_foreign_file_is_set_aside_whole_and_blocks_nothing(host, db, 
 
 
 def test_a_record_of_a_later_release_waits_for_that_release(host, db):
-    host.spool.add_file("new.json", b'{"v": 2}')
+    host.spool.add_file("new.json", b'{"v": 99}')
     assert "upgrade gpu-accounting" in host.flush(expect=75).stderr
 
 

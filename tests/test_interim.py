@@ -67,6 +67,13 @@ def test_only_jobs_whose_every_node_has_lately_said_so_are_idle(host, kept, repo
     assert list(total["unmeasured_gpu_hours"]) == ["running"] and not total["measured_gpu_hours"]
 
 
+def test_time_in_which_a_job_was_suspended_is_not_idle_time(kept, report):
+    start = int(time.time()) - 3600
+    kept.add_job(1, start, 0, time_suspended=2000)
+    deliver(kept, interim(1, start, idle=2400))
+    assert report.json("-a", "-s", "running")["jobs"][0]["idle_for_seconds"] == 400
+
+
 def test_idle_for_names_what_it_lacks(host, db, report):
     report("-a", "--idle-for", "30m")
     assert report.status == 2 and "gpu_interim" in report.errors

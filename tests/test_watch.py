@@ -158,6 +158,7 @@ def test_under_a_server_that_is_not_its_own_a_job_has_its_processes_but_no_utili
     ("loads", "busy_ms", "notes"),
     [
         ([Load(1, 50, 20), Load(1, 50, 70, owner=NOBODY, uid=0)], 10_000, {"shared"}),
+        ([Load(2.5, 1, 5), Load(5, 200, 90, owner=NOBODY, uid=0)], None, {"shared"}),
         ([Load(1, 50, 70, owner=NEIGHBOUR)], 0, {"shared"}),
         ([Load(1, 50, 70, owner=NOBODY, uid=0)], None, {"shared"}),  # as Docker starts a job's programs
         ([Load(1, 50, 70, owner=NOBODY)], 35_000, set()),  # its owner's, over ssh
@@ -187,6 +188,41 @@ def test_a_gap_is_unknown_in_the_timeline_and_is_not_idleness():
 def test_work_between_two_samples_is_not_idleness():
     bench = Bench(Load(90.5, 1, 100)).watch(100)
     assert bench.run.record(INTERIM).gpus[0].activity.idle_seconds == 8
+
+
+@pytest.mark.parametrize(
+    "loads",
+    [
+        [Load(1, 200, 90, owner=NOBODY)],
+        [Load(1, 200, 5, owner=NEIGHBOUR), *(Load(n + 0.5, 1, 90) for n in range(0, 100, 2))],
+    ],
+)
+def test_a_shard_whose_work_cannot_be_shown_to_be_its_own_is_unknown_and_not_idle(loads):
+    gpu = Bench(*loads, divisions=4).watch(100).gpu(100, shards=1)
+    assert (gpu.totals.utilization, gpu.process_count, gpu.activity.longest_idle_seconds) == (None, None, 0)
+
+
+@pytest.mark.parametrize("note", ["mig", "accounting_off", "timeout"])
+def test_a_watcher_that_left_before_the_first_process_shows_no_zero(note):
+    bench = Bench(Load(10, 3000, 90), note=None if note == "timeout" else note).watch(2)
+    failed = Snapshot(Identity(), START + 3600, notes=frozenset({note}))
+    gpu = bench.gpu(3600, now=failed if note == "timeout" else None)
+    assert (gpu.totals.utilization, gpu.totals.peak_memory_mib, gpu.process_count) == (None, None, None)
+
+
+def test_a_process_hidden_behind_a_finished_one_with_its_pid_counts_in_full_when_it_ends():
+    bench = Bench(Load(1, 40, 100), Load(29, 2, 0))
+    plain = bench.snapshot
+
+    def hiding():
+        now = plain()
+        shown = tuple(process for process in now.processes if process.pid != 100)
+        return now._replace(processes=shown, incomplete=True) if 100 in now.running else now
+
+    bench.snapshot = hiding
+    assert bench.watch(36).run.record(INTERIM).gpus[0].notes == {"truncated"}
+    totals = bench.watch(50).gpu(50).totals
+    assert (totals.busy_ms, totals.notes) == (40_000, set())
 
 
 def test_thirty_days_take_no_more_room_than_one_and_lose_no_time():

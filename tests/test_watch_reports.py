@@ -1,5 +1,7 @@
 """What reports make of the watcher's records."""
 
+import json
+
 import pytest
 
 from gpu_accounting.core.errors import FormatError, UsageError
@@ -82,6 +84,17 @@ def test_the_iu_format_refuses_what_its_readers_would_take_for_the_whole():
     for record in (sampled, Bench(Load(1, 9)).watch(10).run.record(NODE_LOST)):
         with pytest.raises(FormatError, match="format = iu cannot say"):
             styles.merge("", run(), [measure_node(record, run())], "iu")
+
+
+def test_the_iu_format_gets_no_more_processes_than_the_driver_keeps():
+    record = Bench(*(Load(n / 10, 0.05) for n in range(1, 601))).watch(60).record(61)
+    comment = styles.merge("", run(), [measure_node(record, run())], "iu")
+    assert sorted(entry["pid"] for entry in json.loads(comment)) == list(range(700 - 128, 700))
+
+
+def test_a_glimpse_of_a_run_does_not_make_it_one_below_a_threshold(report):
+    glimpse = Bench(Load(1, SECONDS, 0), note="accounting_off").watch(10).record(SECONDS).gpus[0]
+    assert (report.jobs(text=saved(glimpse)), report.jobs("--below", 10, text=saved(glimpse))) == (["1"], [])
 
 
 def test_lengths_of_time():

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -177,6 +176,28 @@ def test_it_lets_go_when_any_gpu_is_lost_and_stays_away_until_another_job_starts
     looked(node, 3)
 
 
+def test_a_job_that_starts_while_nvml_is_slow_to_start_is_watched_at_once(node):
+    driver = node.fit(Gpu(), Gpu())
+    node.hook("prolog", 1, "0")
+    node.hook("prolog", 2, "1")
+    looked(node, 2)
+    kill(node)
+    [second] = node.directory.glob("state/watched/lab.n1.2.*")
+    second.rename(node.directory / "later")
+    driver.hang("nvmlInit")
+    with subprocess.Popen(
+        [BIN / "gpu-accounting-watcher"], env=node.environment, start_new_session=True
+    ) as process:
+        try:
+            wait_until(lambda: "NVML is slow" in node.log(), "the watcher to wait for NVML")
+            (node.directory / "later").rename(second)
+            wait_until(lambda: checkpoint(node, 2), "the watcher to take the order")
+            driver.heal()
+            wait_until(lambda: checkpoint(node, 2).gpus[0].looks, "a look at its GPU", seconds=30)
+        finally:
+            process.kill()
+
+
 def crash(node, *, reboot):
     kill(node)
     shutil.rmtree(node.directory / "run")
@@ -185,12 +206,14 @@ def crash(node, *, reboot):
         path.write_text(path.read_text().replace(boot, "an earlier boot"))
 
 
-@pytest.mark.parametrize(("reboot", "kinds"), [(True, [NODE_LOST]), (False, [FINAL, NODE_LOST])])
+@pytest.mark.parametrize(
+    ("reboot", "start", "kinds"),
+    [(True, 1000, [NODE_LOST]), (True, None, [NODE_LOST]), (False, 1000, [FINAL, NODE_LOST])],
+)
 def test_after_a_crash_a_flush_spools_the_last_checkpoint_and_a_late_epilog_does_no_worse(
-    node, reboot, kinds
+    node, reboot, start, kinds
 ):
     driver = node.fit(Gpu())
-    start = int(time.time())
     node.hook("prolog", start=start)
     burst(driver, 0, 5)
     looked(node, times=6)

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpu_accounting.core import hostlist, notes
-from gpu_accounting.core.record import Identity, Process
+from gpu_accounting.core.record import DRIVER_KEEPS, Identity, Process
 from gpu_accounting.node import recorder
 from gpu_accounting.node.environment import Job
-from gpu_accounting.node.harvest import DRIVER_KEEPS
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState
 from gpu_accounting.spool import Spool

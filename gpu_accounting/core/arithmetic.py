@@ -59,6 +59,11 @@ def alive_us(processes: Iterable[Process], reached: int = 0) -> int:
     return total_us
 
 
+def percent_ms(processes: Iterable[Process]) -> int:
+    """Utilisation times lifetime, as far as it is known."""
+    return sum((process.utilization or 0) * process.milliseconds for process in processes)
+
+
 def busy_ms(processes: Sequence[Process], held_ms: int) -> int | None:
     if not processes:
         return 0

@@ -10,6 +10,7 @@ from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
 
 VERSION = 2  # a record that owes nothing to the watcher is written as version 1
+DRIVER_KEEPS = 128  # finished processes for each GPU; the earliest to exit goes first
 
 # A node's record of a run that has ended, of one whose Epilog never came, and of one that goes on.
 FINAL = "final"

@@ -43,6 +43,7 @@ class Row:
     het_offset: int = 0
     requested_gpus: int | None = None
     reached: float = 0  # for a row that has not ended: its start, plus its elapsed time so far
+    suspended_so_far: float = 0  # and what that leaves out, where the job table was read
     # Saved sacct text can lack the columns. Then `start` is made up, and if not `timed` so is the length.
     dated: bool = True
     timed: bool = True

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import FormatError
+from gpu_accounting.core.record import DRIVER_KEEPS
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage
 
 _KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
@@ -62,8 +63,14 @@ def entries_of(gpus: Iterable[GpuUsage]) -> list[dict[str, Any]]:
 
 def _is_its_processes(gpu: GpuUsage) -> bool:
     totals = gpu.totals
-    whole = totals.milligpus == WHOLE and totals.notes.isdisjoint({notes.SAMPLED, notes.NODE_LOST})
-    return whole and len(gpu.processes or ()) == gpu.process_count
+    return totals.milligpus == WHOLE and totals.notes.isdisjoint({notes.SAMPLED, notes.NODE_LOST})
+
+
+def _as_the_driver_keeps(gpu: GpuUsage) -> GpuUsage:
+    """The column has no room for all that the watcher can copy."""
+    if not gpu.activity:
+        return gpu
+    return gpu._replace(processes=tuple(sorted(gpu.processes or (), key=lambda p: p.end_us)[-DRIVER_KEEPS:]))
 
 
 def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
@@ -74,7 +81,7 @@ def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
         raise FormatError("format = iu cannot say that a GPU's use is unknown")
     if not all(map(_is_its_processes, gpus)):
         raise FormatError("format = iu cannot say that its processes are not the whole of a GPU's use")
-    entries = entries_of(gpus)
+    entries = entries_of(map(_as_the_driver_keeps, gpus))
     text = comment
     for array in reversed(find(comment)):
         if not array.whole or array.end != len(text):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.arithmetic import began_in_run, may_be_of_run
-from gpu_accounting.core.record import GpuRecord, Identity, Process
+from gpu_accounting.core.record import DRIVER_KEEPS, GpuRecord, Identity, Process
 from gpu_accounting.node.snapshot import Snapshot
-
-DRIVER_KEEPS = 128  # finished processes for each GPU; the earliest to exit goes first
 
 # A GPU with no record that drew this much of its power limit above idle was not idle.
 _WORKING_SHARE_OF_LIMIT = 0.2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -47,7 +48,7 @@ class Watcher:
 
         self._config = config
         self._checkpoints = checkpoints
-        self._sampler = Sampler(self._complain)
+        self.sampler = Sampler(self._complain)
         self._runs: dict[str, WatchedRun] = {}
         self._copy_due: dict[str, float] = {}
         self._said_idle: set[str] = set()
@@ -63,12 +64,12 @@ class Watcher:
         while self._take_orders() and self._is_wanted():
             if time.monotonic() >= self._due:
                 self._sample()
-                if self._sampler.lost_a_gpu:
+                if self.sampler.lost_a_gpu:
                     self._complain("a GPU is lost; the watcher leaves, so that it can be reset")
                     self._checkpoints.let_go()
                     return
                 self._report()
-            time.sleep(max(0, min(_POLL_SECONDS, self._due - time.monotonic())))
+            signal.sigtimedwait([signal.SIGIO], max(0, min(_CONFIG_SECONDS, self._due - time.monotonic())))
 
     def _is_wanted(self) -> bool:
         if time.monotonic() - self._configured > _CONFIG_SECONDS:
@@ -103,7 +104,7 @@ class Watcher:
     def _sample(self) -> None:
         interval = self._config.interval
         uuids = {gpu.prolog.identity.uuid for run in self._runs.values() for gpu in run.gpus}
-        reading = self._sampler.read({uuid for uuid in uuids if uuid})
+        reading = self.sampler.read({uuid for uuid in uuids if uuid})
         now = time.monotonic()
         for name, run in self._runs.items():
             self._runs[name] = run = run._replace(interval=interval).follow(reading.looks, reading.owners)
@@ -131,7 +132,7 @@ class Watcher:
             if not (self._asking and self._asking.is_alive()):
                 watched = dict(self._runs)
                 self._asking = threading.Thread(
-                    target=lambda: self._gone.extend(absence.gone(watched)), daemon=True
+                    target=lambda: self._gone.extend(absence.gone(watched, self._complain)), daemon=True
                 )
                 self._asking.start()
         if not names or not (self._config.database or self._config.forward_dir):
@@ -192,8 +193,13 @@ def _watch(wait: bool) -> None:
             while checkpoints.want_watcher() and before != (before := checkpoints.names()):
                 if (claim := checkpoints.claim()) is None:
                     break
+                with contextlib.suppress(OSError):  # SIGIO then tells of each order, ahead of the next sample
+                    fcntl.fcntl(claim, fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
                 _start_flushes(config)
-                Watcher(config, checkpoints).run()
+                watcher = Watcher(config, checkpoints)
+                watcher.run()
+                if watcher.sampler.is_held:
+                    return  # if the process cannot end, it keeps the claim, and no others pile up behind it
                 os.close(claim)
                 watched = True
         elif not wait:
@@ -213,7 +219,7 @@ def main() -> NoReturn:
     # All that it has seen is in a checkpoint, so it may end at any point, and at once.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGIO])
     os.environ["GPU_ACCOUNTING_CONFIG"] = configs.locate(os.environ)
     os.chdir("/")
     try:

@@ -43,8 +43,11 @@ class Summary:
 
     @property
     def is_whole(self) -> bool:
-        """Whether its utilisation is a true figure, and not unknown or a lower bound."""
-        return self.totals.utilization is not None and notes.TRUNCATED not in self.totals.notes
+        """Whether its utilisation is a true figure, and not unknown, a lower bound, or a glimpse."""
+        glimpsed = any(0 < 2 * gpu.totals.measured_ms < (gpu.totals.gpu_ms or 0) for _, gpu in self.gpus)
+        return (
+            self.totals.utilization is not None and notes.TRUNCATED not in self.totals.notes and not glimpsed
+        )
 
     @property
     def held_gpus(self) -> bool:
@@ -87,11 +90,13 @@ def so_far(run: Run, interims: Sequence[tuple[float, Record]]) -> Summary:
         age <= _OVERDUE * (record.renewed_seconds or 0) + _DELIVERY_SECONDS for age, record in interims
     )
     idle = all_heard and run.last.state == "RUNNING" and None not in spans
+    # Slurm does not store when a job was suspended, so all of it may lie within the idle time.
+    suspended_seconds = round(sum(row.suspended_seconds + row.suspended_so_far for row in run.rows))
     return Summary(
         run,
         usage,
         age_seconds=max(0, round(max(age for age, _ in interims))),
-        idle_for_seconds=min(span or 0 for span in spans) if idle else None,
+        idle_for_seconds=max(0, min(span or 0 for span in spans) - suspended_seconds) if idle else None,
     )
 
 

@@ -111,6 +111,8 @@ class Courier:
                 plan.recheck(now)
             elif not (outcome and outcome.shelf == WAITING and plan.retry(now)):
                 del self._plans[name]
+                if is_interim(name) and not (outcome and outcome.shelf == WAITING):
+                    self._seen.discard(name)  # the watcher may have put the next in its place
                 if outcome and outcome.shelf == WAITING:
                     left.setdefault(outcome.reason, []).append(name)
         flush.warnings += [

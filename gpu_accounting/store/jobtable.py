@@ -201,6 +201,7 @@ class JobTable:
             end=row.time_end,
             suspended_seconds=row.time_suspended if row.time_end else 0,
             reached=reached,
+            suspended_so_far=row.time_suspended if reached and STATES.get(row.state) == "RUNNING" else 0,
             requested_gpus=count_of(self._gres(asked), "gpu") if asked and gres else None,
             nodelist=row.nodelist or "",
             gres=gres,

@@ -14,7 +14,9 @@ from gpu_accounting.core.runs import Row, Run
 from gpu_accounting.core.usage import DERIVED_NOTES, Detail, GpuUsage, Totals, Usage
 from gpu_accounting.store import schema
 
-_ROW_FIELDS = [field.name for field in dataclasses.fields(Row) if field.name != "comment"]
+_ROW_FIELDS = [
+    field.name for field in dataclasses.fields(Row) if field.name not in ("comment", "suspended_so_far")
+]
 _LARGEST = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
 
 

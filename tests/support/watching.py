@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import Process, decode, encode
+from gpu_accounting.core.record import DRIVER_KEEPS, Process, decode, encode
 from gpu_accounting.node.environment import Job
-from gpu_accounting.node.harvest import DRIVER_KEEPS, harvest
+from gpu_accounting.node.harvest import harvest
 from gpu_accounting.node.owners import Owner
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 from gpu_accounting.node.watch import run as runs

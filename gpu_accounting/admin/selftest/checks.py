@@ -10,10 +10,10 @@ from gpu_accounting.admin.selftest.recording import Load, Order, Recording, Samp
 from gpu_accounting.core import notes
 from gpu_accounting.core.arithmetic import busy_ms, known_max
 from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import Identity, Process, Record
+from gpu_accounting.core.record import DRIVER_KEEPS, Identity, Process, Record
 from gpu_accounting.core.runs import Row, Run
 from gpu_accounting.core.usage import GpuUsage
-from gpu_accounting.node.harvest import DRIVER_KEEPS, harvest
+from gpu_accounting.node.harvest import harvest
 
 OK, FAILED, UNCHECKED, NOTED = "ok", "FAILED", "unchecked", "noted"
 

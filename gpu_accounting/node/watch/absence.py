@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpu_accounting.node import owners
 from gpu_accounting.node.watch.run import WatchedRun
@@ -26,10 +26,14 @@ def superseded(watched: Mapping[str, WatchedRun]) -> list[str]:
     return found
 
 
-def gone(watched: Mapping[str, WatchedRun]) -> list[str]:
+def gone(watched: Mapping[str, WatchedRun], complain: Callable[[str], None]) -> list[str]:
     """Those that have no step here, and that Slurm does not list either. An allocation can have no step."""
     stepless = _stepless(watched)
     listed = {node: _jobs_on(node) for node in {watched[name].job.node for name in stepless}}
+    if None in listed.values():
+        complain(
+            "squeue is not on PATH or fails, so a job that ended without an Epilog would stay under watch"
+        )
     return [
         name
         for name in stepless

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpu_accounting.core import notes
-from gpu_accounting.core.arithmetic import known_max
-from gpu_accounting.core.record import Process
-from gpu_accounting.node.harvest import DRIVER_KEEPS
+from gpu_accounting.core.arithmetic import known_max, percent_ms
+from gpu_accounting.core.record import DRIVER_KEEPS, Process
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.watch.claims import LOOSE, STRAY, UNSEEN, Claim
 from gpu_accounting.node.watch.tally import Tally
@@ -35,11 +34,20 @@ class Census(NamedTuple):
     notes: Sequence[str] = ()
     left_out: Sequence[str] = ()  # the kinds of claim that were not charged
     unseen_percent_ms: int = 0  # the work of those whose owner nobody saw, on a shared GPU
+    stray_percent_ms: int = 0  # and of those of no job
+    incomplete: bool = False  # at the last look, some records could not be read
     under_server: bool = False  # an MPS server that is not the job's is charged with its work
 
     @property
     def charged(self) -> list[Process]:
-        return [process for process, claim in self.living if claim.is_charged(shared=self.shared)]
+        return [
+            p._replace(step=claim.step) for p, claim in self.living if claim.is_charged(shared=self.shared)
+        ]
+
+    @property
+    def ended_percent_ms(self) -> int:
+        """The work of the ended processes that are not known to be another job's."""
+        return self.tally.percent_ms + self.unseen_percent_ms + self.stray_percent_ms
 
     def noting(self, code: str) -> Census:
         return self._replace(notes=sorted({*self.notes, code}))
@@ -111,10 +119,15 @@ def update(census: Census, now: Snapshot, claims: Mapping[int, Claim]) -> Census
         if now.running
         else {}
     )
-    living = [
-        (running.get(process.pid, process), claims.get(process.pid, claim) if claim.kind == UNSEEN else claim)
-        for process, claim in census.living
-    ]
+    living, steady = [], not now.mps_servers
+    for before, claim in census.living:
+        process = running.get(before.pid, before)
+        found = claims.get(before.pid, claim) if claim.kind == UNSEEN else claim
+        steady = steady and found == claim and process.peak_memory_mib == before.peak_memory_mib
+        living.append((process, found))
+    if steady:  # nothing has changed but their age
+        ends = (process.end_us for process, claim in living if claim.is_charged(shared=census.shared))
+        return census._replace(at=now.at, living=living, tally=census.tally.lived_until(max(ends, default=0)))
     if now.mps_servers:
         census, living = _with_servers(census, now.mps_servers, living)
     return _counted(census, now, [], living, 0)
@@ -175,13 +188,15 @@ def _counted(
     listed = own[: max(0, room)]
     census = census._replace(
         at=now.at,
-        living=[(process._replace(step=claim.step), claim) for process, claim in living],
+        living=living,
         listed=census.listed + f",{json.dumps(listed, separators=(',', ':'))[1:-1]}"
         if listed
         else census.listed,
         listed_count=census.listed_count + len(listed),
         left_out=sorted({*census.left_out, *(claim.kind for claim in [*present, *(c for _, c in others)])}),
-        unseen_percent_ms=census.unseen_percent_ms
-        + sum((p.utilization or 0) * p.milliseconds for p, claim in others if claim.kind == UNSEEN),
+        unseen_percent_ms=census.unseen_percent_ms + percent_ms(p for p, c in others if c.kind == UNSEEN),
+        stray_percent_ms=census.stray_percent_ms
+        + percent_ms(p for p, c in others if c.kind in (LOOSE, STRAY)),
+        incomplete=now.incomplete,
     )
     return census._replace(tally=census.tally.add(own, census.charged, now.identity.memory_total_mib))

@@ -126,7 +126,7 @@ class Checkpoints:
         self.recover(job)
         names = [name for name in files.names(self._lost) if name.startswith(_prefix(job))]
         lost = filter(None, map(self.load, names))
-        return job.run is not None and any(run.job.run == job.run and run.boot != boot_id() for run in lost)
+        return any(run.job.run == job.run and run.boot != boot_id() for run in lost)
 
     def tidy(self) -> None:
         """Clear away what no Epilog will ask for, and what killed writers left."""

@@ -91,13 +91,8 @@ class WatchedRun(NamedTuple):
             gpu.prolog.identity.uuid: Look(one._replace(identity=base.identity))
             for gpu, one, base in zip(self.gpus, now, bases)
         }
-        records = []
-        for before, gpu, one, base in zip(self.gpus, self.follow(looks, {}).gpus, now, bases):
-            record = gpu.conclude(base) if before.looks else base
-            if one.incomplete and record.figures and notes.SAMPLED not in record.notes:
-                record = _truncated(record)
-            records.append(record)
-        return records
+        gpus = zip(self.gpus, self.follow(looks, {}).gpus, bases)
+        return [gpu.conclude(base) if before.looks else base for before, gpu, base in gpus]
 
     def record(self, kind: str, *, listing: bool = True) -> Record:
         """A record that goes only as far as the last look at each GPU."""
@@ -108,10 +103,6 @@ class WatchedRun(NamedTuple):
                 _cut_short(gpu.so_far(listing=listing), at - gpu.prolog.at, self.at - at > self._patience)
             )
         return self.job.record(self.at, gpus, self.began)._replace(kind=kind)
-
-
-def _truncated(gpu: GpuRecord) -> GpuRecord:
-    return gpu._replace(notes=gpu.notes | {notes.TRUNCATED}, own=gpu.own and _truncated(gpu.own))
 
 
 def _cut_short(gpu: GpuRecord, seconds: float, silent: bool) -> GpuRecord:

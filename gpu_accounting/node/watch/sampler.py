@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.node import nvml, owners
+from gpu_accounting.node.nvml.gpm import Meter
 from gpu_accounting.node.owners import Owners
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.survey import Inventory, in_turn
@@ -30,13 +31,13 @@ class Reading(NamedTuple):
 class _Gpu:
     def __init__(self, device: nvml.Device) -> None:
         self.device = device
-        self._meter: nvml.Meter | None = None
+        self._meter: Meter | None = None
         self._last: Snapshot | None = None
         self._owners: Owners = {}
 
     def read(self, reading: Reading) -> None:
-        self._meter = self._meter or nvml.Meter(self.device)
-        gauge = self.device.gauge()
+        self._meter = self._meter or self.device.meter()
+        gauge = self.device.gauge(brief=True)
         last, new = self._last, set()
         now = quiet = last and self.device.refresh(last)
         if now is None:
@@ -69,13 +70,20 @@ class Sampler:
             self._inventory and self._inventory.any_lost
         )
 
+    @property
+    def is_held(self) -> bool:
+        """Whether a thread has not come back from the driver."""
+        return not all(done.is_set() for done in self._busy.values()) or bool(
+            self._inventory and self._inventory.silent
+        )
+
     def read(self, uuids: Collection[str]) -> Reading:
         """A look at each of the GPUs that answers in time."""
         now = time.monotonic()
         absent = set(uuids) - self._gpus.keys()
         if absent and (absent - self._asked or now - self._opened > _REOPEN_SECONDS):
             self._run({"NVML": partial(self._open, absent)})
-        self._asked = set(uuids)
+        self._asked &= set(uuids)
         reading = Reading({}, {}, [])
         tasks: dict[str, Callable[[], None]] = {
             uuid: partial(self._gpus[uuid].read, reading) for uuid in uuids if uuid in self._gpus
@@ -90,6 +98,7 @@ class Sampler:
 
     def _open(self, uuids: set[str]) -> None:
         self._opened = time.monotonic()
+        self._asked |= uuids
         inventory = self._inventory
         # A GPU that hangs would take another thread at every try.
         if inventory is None or (not inventory.silent and any(uuid.startswith("MIG-") for uuid in uuids)):

@@ -34,6 +34,7 @@ class Samples(NamedTuple):
     longest_idle_ms: int = 0
     sm: tuple[float, int] = (0, 0)  # busy and measured milliseconds
     tensor: tuple[float, int] = (0, 0)
+    blind_ms: int = 0
 
     def add(self, sample: Sample, milliseconds: int) -> Samples:
         begins, ends = self.milliseconds, self.milliseconds + milliseconds
@@ -63,6 +64,7 @@ class Samples(NamedTuple):
             max(self.longest_idle_ms, idle_ms),
             _summed(self.sm, sample.sm_activity, milliseconds),
             _summed(self.tensor, sample.tensor_activity, milliseconds),
+            self.blind_ms + milliseconds * (sample == Sample()),
         )
 
     def activity(self, start: float) -> Activity | None:

@@ -34,7 +34,7 @@ class Tally(NamedTuple):
         first_us = min(process.start_us for process in both)
         return Tally(
             self.count + len(ended),
-            self.percent_ms + sum((process.utilization or 0) * process.milliseconds for process in ended),
+            self.percent_ms + arithmetic.percent_ms(ended),
             self.without_utilization + sum(process.utilization is None for process in ended),
             self.without_memory + sum(process.peak_memory_mib is None for process in ended),
             self.alive_us + arithmetic.alive_us(both, self.reached_us),
@@ -43,6 +43,12 @@ class Tally(NamedTuple):
             known_max([self.peak_memory_mib, arithmetic.peak_memory_mib(both)]),
             known_max([self.peak_memory_upper_mib, arithmetic.peak_memory_upper_mib(both, total_mib)]),
         )
+
+    def lived_until(self, moment_us: int) -> Tally:
+        """A process that was alive at the last look still is."""
+        if moment_us <= self.reached_us:
+            return self
+        return self._replace(alive_us=self.alive_us + moment_us - self.reached_us, reached_us=moment_us)
 
     def figures(self) -> Figures:
         if not self.count:

@@ -11,10 +11,12 @@ from gpu_accounting.core.record import Figures, GpuRecord, Process
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 from gpu_accounting.node.watch import census as censuses
 from gpu_accounting.node.watch.census import Census
-from gpu_accounting.node.watch.claims import STRAY, UNSEEN, Claim
+from gpu_accounting.node.watch.claims import OTHER, UNSEEN, Claim
 from gpu_accounting.node.watch.samples import Sample, Samples
 
 _IDLE_SM_PERCENT = 0.05
+_BRIEF_MS = 5000
+_NEGLIGIBLE = 1 / 20
 _RESERVED_MIB = 1536  # more than the driver keeps for itself
 # The Epilog's own verdicts on two snapshots, which the looks between them overrule.
 _OVERRULED = {notes.TRUNCATED, notes.CLEARED, notes.SHARED}
@@ -49,7 +51,7 @@ class Track(NamedTuple):
         elif gauge and gauge.processes is not None:
             census = censuses.sight(census, now, gauge.processes, claims, room)
         sample = self.samples.last if gauge is None else _sample(look, gauge, census, claims)
-        if census.tally.percent_ms > self.census.tally.percent_ms:
+        if census.ended_percent_ms > self.census.ended_percent_ms:
             sample = sample._replace(idle=False)  # work that began and ended between two samples
         samples, milliseconds = self.samples, round(seconds * 1000)
         if seconds > patience:
@@ -68,18 +70,21 @@ class Track(NamedTuple):
         figures = tally.figures()
         processes: Sequence[Process] | None = census.processes() if listing else census.charged
         if processes and len(processes) == tally.count and figures.busy_ms is not None:
-            figures = figures._replace(busy_ms=arithmetic.busy_ms(processes, figures.busy_ms))
+            figures = figures._replace(busy_ms=arithmetic.busy_ms(processes, arithmetic.alive_ms(processes)))
         found = {*(base.notes - _OVERRULED), *census.notes}
         if not tally.count:
             found |= base.notes & {notes.CLEARED}  # the Epilog can also tell by the power drawn
         if not census.sampled:
-            found |= tally.gaps()
+            found |= tally.gaps() | ({notes.TRUNCATED} if census.incomplete else set())
         if census.at < self.at:
             figures = figures._replace(known_ms=max(0, round((census.at - self.began) * 1000)))
 
         lost = not census.sampled and not found.isdisjoint({notes.CLEARED, notes.ACCOUNTING_OFF})
         if lost:
             figures, processes = Figures(), None
+        blind_ms = samples.blind_ms if lost or census.sampled else 1000 * (self.at - census.at)
+        if not figures.process_count and not any(samples.percent_ms) and blind_ms > _BRIEF_MS:
+            return base  # to have seen nothing in a part of the run is not to know that nothing ran
         if lost or census.sampled:
             figures = _from_samples(figures, samples)
             if figures == Figures():
@@ -129,7 +134,7 @@ def _sample(look: Look, gauge: Gauge, census: Census, claims: Mapping[int, Claim
         return Sample(
             gauge.utilization, gauge.memory_used_mib if census.sampled else None, idle=gauge.utilization == 0
         )
-    living = {process.pid for process in census.charged}
+    living = {process.pid for process, claim in census.living if claim.is_charged(shared=census.shared)}
     older = {pid for pid, _ in census.passed_over}
     own = {
         pid: mib
@@ -146,8 +151,10 @@ def _sample(look: Look, gauge: Gauge, census: Census, claims: Mapping[int, Claim
         # GPM counts all who were there since the last sample, and on a shared GPU anyone may have been.
         activity = (None, None) if census.shared else (sm, look.tensor_activity)
         return Sample(gauge.utilization, memory_mib, *activity, idle)
-    others_work = census.shared and not own and gauge.processes and not look.snapshot.mps_servers
-    if gauge.utilization == 0 or (others_work and all(pid in claims for pid in gauge.processes)):
+    # A process that only draws is in the driver's accounting, and not in the gauge.
+    absent = census.shared and not own and not living and not look.snapshot.mps_servers
+    kinds = {claims.get(pid, Claim()).kind for pid in gauge.processes}
+    if gauge.utilization == 0 or (absent and kinds == {OTHER}):
         return Sample(0, memory_mib, idle=True)
     return Sample(None, memory_mib)
 
@@ -167,4 +174,9 @@ def _is_in_doubt(census: Census, count: int, percent_ms: int) -> bool:
     if census.under_server or census.unseen_percent_ms > percent_ms:
         return True
     # A daemon such as Docker's starts a job's programs outside the job.
-    return not count and (UNSEEN if census.shared else STRAY) in census.left_out
+    strays = (
+        p for p, claim in census.living if claim.kind != OTHER and not claim.is_charged(shared=census.shared)
+    )
+    if percent_ms < _NEGLIGIBLE * (census.stray_percent_ms + arithmetic.percent_ms(strays)):
+        return True
+    return not count and bool({*census.left_out} - {OTHER})

@@ -1,13 +1,11 @@
-"""The one gateway to NVML, and to the quirks of its Python binding. Any call here may hang for ever."""
+"""The one gateway to NVML. Any call here may hang for ever."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pynvml
 
@@ -16,10 +14,20 @@ from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.node import namespace
 from gpu_accounting.node.gres import Card
+from gpu_accounting.node.nvml.binding import (
+    MIB,
+    NOT_AVAILABLE,
+    accounting_stats,
+    available,
+    describe,
+    mib,
+    watts,
+)
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 
-_MIB = 2**20
-_NOT_AVAILABLE = 2**64 - 1
+if TYPE_CHECKING:
+    from gpu_accounting.node.nvml.gpm import Meter
+
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
@@ -60,7 +68,7 @@ class Device:
         except pynvml.NVMLError as error:
             self.is_lost |= error.value in _LOST
             if needed and error.value not in _ABSENT:
-                self._failures.append(f"{function.__name__}: {_describe(error)}")
+                self._failures.append(f"{function.__name__}: {describe(error)}")
             return None
         except UnicodeDecodeError as error:
             value = error.object
@@ -77,7 +85,7 @@ class Device:
         try:
             pynvml.nvmlDeviceSetAccountingMode(self._handle, int(on))
         except pynvml.NVMLError as error:
-            raise SourceError(f"cannot set accounting on GPU {self._index}: {_describe(error)}") from error
+            raise SourceError(f"cannot set accounting on GPU {self._index}: {describe(error)}") from error
 
     def snapshot(self, *, enable_accounting: bool, last: Snapshot | None = None) -> Snapshot:
         """What cannot have changed since the `last` snapshot is not asked for again."""
@@ -87,8 +95,8 @@ class Device:
             snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting, last)
         if not self._mig:  # in MIG mode the card's energy is no one job's
             snapshot = snapshot._replace(
-                energy_millijoules=_available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
-                power_watts=_watts(self._ask(pynvml.nvmlDeviceGetPowerUsage, needed=False)),
+                energy_millijoules=available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
+                power_watts=watts(self._ask(pynvml.nvmlDeviceGetPowerUsage, needed=False)),
             )
         found = set(snapshot.notes)
         if self._failures:
@@ -99,19 +107,30 @@ class Device:
         self._failures = []
         return snapshot._replace(notes=frozenset(found), problem=problem or None)
 
-    def gauge(self) -> Gauge:
+    def gauge(self, *, brief: bool = False) -> Gauge:
+        """A `brief` one has the memory in use only if no process is seen to hold any."""
         if self._mig and not self._is_slice:
             return Gauge()
         rates = None if self._mig else self._ask(pynvml.nvmlDeviceGetUtilizationRates, needed=False)
-        memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
         live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False)
+        memory = None if brief and live else self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
         if live and self._mps_servers(live) and hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses"):
             live += self._ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, needed=False) or []
         return Gauge(
             rates.gpu if rates and rates.gpu <= 100 else None,
-            _mib(memory.used) if memory and memory.total else None,
-            None if live is None else {process.pid: _mib(process.usedGpuMemory) for process in live},
+            mib(memory.used) if memory and memory.total else None,
+            None if live is None else {process.pid: mib(process.usedGpuMemory) for process in live},
         )
+
+    def meter(self) -> Meter:
+        from gpu_accounting.node.nvml.gpm import Meter
+
+        if not self._parent:
+            return Meter(None if self._mig else self._handle)
+        instance = self._ask(pynvml.nvmlDeviceGetGpuInstanceId, needed=False)
+        # A GPU instance has one meter for all of its compute instances, which Slurm gives to different jobs.
+        divided = re.search(r"\dc\.\d+g\.", self._name or "")
+        return Meter(None if instance is None or divided else self._parent._handle, instance)
 
     def temperature_celsius(self) -> int | None:
         """CUDA 14 drops the older function, and older drivers and bindings lack the newer."""
@@ -128,14 +147,14 @@ class Device:
         if self._mig and not self._is_slice:  # it stands for a slice that Slurm did not name
             return self.outline
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
-        total_bytes = _available(memory.total) if memory else None
+        total_bytes = available(memory.total) if memory else None
         limit = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, needed=False) or self._ask(
             pynvml.nvmlDeviceGetPowerManagementLimit, needed=False
         )
         return self.outline._replace(
             serial=self._ask(pynvml.nvmlDeviceGetSerial, needed=False) or None,
-            memory_total_mib=total_bytes // _MIB if total_bytes else None,
-            power_limit_watts=None if self._is_slice else _watts(limit),
+            memory_total_mib=total_bytes // MIB if total_bytes else None,
+            power_limit_watts=None if self._is_slice else watts(limit),
         )
 
     def _accounting(self, snapshot: Snapshot, enable: bool, last: Snapshot | None) -> Snapshot:
@@ -187,18 +206,18 @@ class Device:
 
     def _process(self, pid: int, at: float) -> tuple[Process, bool] | None:
         """Its record, and whether it is running."""
-        stats = self._ask(_accounting_stats, pid)
+        stats = self._ask(accounting_stats, pid)
         if stats is None:
             return None
         start_us, milliseconds, is_running = stats.startTime, stats.time, bool(stats.isRunning)
-        if _NOT_AVAILABLE in (start_us, milliseconds):
+        if NOT_AVAILABLE in (start_us, milliseconds):
             return None
         if is_running:
             milliseconds = max(0, int(at * 1000) - start_us // 1000)
         busy, memory_busy = (
             share if share <= 100 else None for share in (stats.gpuUtilization, stats.memoryUtilization)
         )
-        return Process(pid, start_us, milliseconds, busy, memory_busy, _mib(stats.maxMemoryUsage)), is_running
+        return Process(pid, start_us, milliseconds, busy, memory_busy, mib(stats.maxMemoryUsage)), is_running
 
     def refresh(self, last: Snapshot) -> Snapshot | None:
         """The `last` snapshot brought up to date in a few calls, if no process has begun or ended since."""
@@ -217,7 +236,7 @@ class Device:
             living += [process] * is_running
         if len(living) != len(last.running):
             return None
-        energy = _available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, needed=False))
+        energy = available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, needed=False))
         return last._replace(at=at, processes=(*processes[:settled], *living), energy_millijoules=energy)
 
     def _mps_servers(self, live: list[Any] | None = None) -> frozenset[int]:
@@ -237,61 +256,13 @@ class Device:
         )
 
 
-class Meter:
-    """GPM's SM and tensor activity, which Hopper and later give between two samples."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device._parent or device
-        self._instance = (
-            device._ask(pynvml.nvmlDeviceGetGpuInstanceId, needed=False) if device._parent else None
-        )
-        self._samples: list[Any] = []
-        self._taken = False
-        self._due = 0.0
-        self._last: tuple[float | None, float | None] = (None, None)
-        # A GPU instance has one meter for all of its compute instances, which Slurm gives to different jobs.
-        if (device._mig and self._instance is None) or re.search(r"\dc\.\d+g\.", device._name or ""):
-            return
-        with contextlib.suppress(AttributeError, pynvml.NVMLError):  # an older binding, driver or GPU
-            if pynvml.nvmlGpmQueryDeviceSupport(self._device._handle).isSupportedDevice:
-                self._query = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, 2)
-                self._query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
-                self._query.metrics[1].metricId = pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL
-                self._samples = [pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()]
-
-    def read(self) -> tuple[float | None, float | None]:
-        """The percentages since the last reading. GPM gives none for samples within 100 ms of each other."""
-        if self._samples and time.monotonic() >= self._due:
-            self._last = self._measure()
-            self._due = time.monotonic() + 0.11
-        return self._last
-
-    def _measure(self) -> tuple[float | None, float | None]:
-        self._samples.reverse()
-        self._query.sample1, self._query.sample2 = self._samples
-        had_one, self._taken = self._taken, False
-        with contextlib.suppress(pynvml.NVMLError):
-            if self._instance is None:
-                pynvml.nvmlGpmSampleGet(self._device._handle, self._samples[1])
-            else:
-                pynvml.nvmlGpmMigSampleGet(self._device._handle, self._instance, self._samples[1])
-            self._taken = True
-            if had_one:
-                metrics = pynvml.nvmlGpmMetricsGet(self._query).metrics[:2]
-                sm, tensor = (
-                    min(m.value, 100) if not m.nvmlReturn and m.value >= 0 else None for m in metrics
-                )
-                return sm, tensor
-        return None, None
-
-
 def start() -> int:
     """Initialise NVML, and return the number of GPUs that this process may see."""
     try:
         pynvml.nvmlInit()
         return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError as error:
-        raise SourceError(f"cannot start NVML: {_describe(error)}") from error
+        raise SourceError(f"cannot start NVML: {describe(error)}") from error
 
 
 def driver_version() -> str | None:
@@ -307,34 +278,7 @@ def by_index(index: int) -> Device:
         return Device(pynvml.nvmlDeviceGetHandleByIndex(index), index)
     except pynvml.NVMLError as error:
         kind = GpuLostError if error.value in _LOST else SourceError
-        raise kind(f"cannot open GPU {index}: {_describe(error)}") from error
-
-
-def _accounting_stats(handle: Any, pid: int) -> Any:
-    try:
-        return pynvml.nvmlDeviceGetAccountingStats(handle, pid)
-    except TypeError:
-        # The binding trips over "memory not available", and loses the other fields with it.
-        stats = pynvml.c_nvmlAccountingStats_t()
-        function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
-        pynvml._nvmlCheckReturn(function(handle, ctypes.c_uint(pid), ctypes.byref(stats)))
-        return stats
-
-
-def _describe(error: Any) -> str:
-    return f"{pynvml.NVMLError._errcode_to_string.get(error.value, 'error')} (code {error.value})"
-
-
-def _available(value: int | None) -> int | None:
-    return None if value == _NOT_AVAILABLE else value
-
-
-def _mib(size_bytes: int | None) -> int | None:
-    return None if size_bytes is None or size_bytes == _NOT_AVAILABLE else -(-size_bytes // _MIB)
-
-
-def _watts(milliwatts: int | None) -> int | None:
-    return round(milliwatts / 1000) if milliwatts and milliwatts != 2**32 - 1 else None
+        raise kind(f"cannot open GPU {index}: {describe(error)}") from error
 
 
 def _command(pid: int) -> bytes:
