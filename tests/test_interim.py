@@ -143,3 +143,18 @@ def test_a_ledger_of_version_1_goes_on_working_and_once_upgraded_keeps_the_watch
         48,
     )
     assert db.sql("SELECT sm_activity FROM gpu_device WHERE activity IS NOT NULL") == [(30,)]
+
+
+def test_a_stored_ledger_of_version_2_opens_whole(db):
+    run_script(db, (slurmdb.FIXTURES / "ledger-v2.sql").read_text())
+    dba = db.login("dba", "ALL ON *")
+    migrate(db, dba)
+    db.add_job(2, START, 0)
+    [ended], [running] = stored(db, 1, dba), stored(db, 2, dba)
+    assert (ended["busy_seconds"], running["busy_seconds"]) == (799.2, 399.2)
+    [gpu] = ended["gpus"]
+    assert (gpu["sm_activity"], gpu["processes"][0]["step"], gpu["timeline"]["utilization"][0]) == (
+        30,
+        "0",
+        80,
+    )

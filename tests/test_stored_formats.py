@@ -8,10 +8,14 @@ from gpu_accounting.core.measure import measure_node
 from gpu_accounting.core.usage import Detail, Usage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import styles
+from gpu_accounting.node.owners import Owner
+from gpu_accounting.node.state import NodeState, boot_id
+from gpu_accounting.node.watch import run as runs
 
 from .support.samples import gpu, process, record, run
 from .support.server import PROJECT
 from .support.slurmdb import FIXTURES
+from .support.watching import JOB, Bench, Load
 
 EVERY_FIELD = record(
     gpu(process(80), process(None, pid=101, begins=500, seconds=10, mib=None), unfiltered=True),
@@ -48,3 +52,42 @@ def test_a_comment_of_version_1_opens_whole_and_takes_another_node_at_each_level
 def test_the_documented_comment_is_what_is_written():
     [example] = re.findall(r"```json\n(.*?)```", (PROJECT / "docs/comment-format.md").read_text(), re.S)
     assert json.loads(example) == json.loads(styles.merge("", run(), [measure_node(record(), run())], "json"))
+
+
+def watched():
+    """Half of a run with two processes of its own and a neighbour, on a GPU that has shards."""
+    loads = [
+        Load(1, 200, 10, 3000, sm=8),
+        Load(101, 899, 15, 1000, sm=4),
+        Load(1, 50, 60, 500, Owner(99), sm=9),
+    ]
+    return Bench(*loads, divisions=4, interval=25).watch(500)
+
+
+def test_a_spooled_record_of_version_2_opens_whole():
+    data = (FIXTURES / "record-v2.json").read_bytes()
+    stored = records.decode(data)
+    assert json.loads(records.encode(stored)) == json.loads(data)
+    assert (stored.kind, stored.gpus[0].own.figures.busy_ms) == ("node_lost", 200_000 * 0.1 + 399_000 * 0.15)
+
+
+def test_a_comment_with_the_watchers_figures_opens_whole():
+    stored = (FIXTURES / "comment-v1-watched.txt").read_text().strip()
+    usage = comments.read(stored)
+    assert json.loads(comments.write("", run(), usage)) == json.loads(stored)
+    [gpu] = usage.nodes[0].gpus
+    assert ([one.step for one in gpu.processes], gpu.activity.memory_mib[8]) == (["0", "0"], 4000)
+
+
+def test_a_job_goes_on_from_a_checkpoint_of_version_1():
+    bench = watched()
+    bench.run = runs.decode((FIXTURES / "checkpoint-v1.json").read_bytes())
+    totals = bench.watch(975).gpu(1000, shards=1).totals
+    assert (totals.busy_ms, totals.peak_memory_mib) == (200_000 * 0.1 + 899_000 * 0.15, 4000)
+
+
+def test_an_epilog_reads_a_prologs_note_of_version_1(tmp_path):
+    (tmp_path / "prologs").mkdir(0o700)
+    text = (FIXTURES / "prolog-v1.json").read_text().replace("BOOT", boot_id())
+    (tmp_path / "prologs/lab.n1.1234").write_text(text)
+    assert NodeState(str(tmp_path), JOB).prolog(JOB).snapshots == (Bench(Load(-9, 5), Load(-9, 99)).prolog,)

@@ -227,12 +227,13 @@ def test_after_a_crash_a_flush_spools_the_last_checkpoint_and_a_late_epilog_does
 
 def test_a_run_whose_gpu_goes_to_the_next_job_without_an_epilog_is_given_up(node):
     driver = node.fit(Gpu())
-    node.hook("prolog", 1)
+    first = 900_001  # no cluster that another test runs on this machine has a step of it
+    node.hook("prolog", first)
     burst(driver, 0, 5)
-    looked(node, 1)
+    looked(node, first)
     node.hook("prolog", 2)
     [record] = wait_until(node.records, "the record")
-    assert (record.job_id, record.kind, record.gpus[0].figures.process_count) == (1, NODE_LOST, 5)
+    assert (record.job_id, record.kind, record.gpus[0].figures.process_count) == (first, NODE_LOST, 5)
     node.hook("epilog", 2)
     wait_until(lambda: not watchers(node), "the watcher to leave")
 

@@ -213,21 +213,27 @@ class Device:
         if NOT_AVAILABLE in (start_us, milliseconds):
             return None
         if is_running:
-            milliseconds = max(0, int(at * 1000) - start_us // 1000)
+            milliseconds = _age_ms(start_us, at)
         busy, memory_busy = (
             share if share <= 100 else None for share in (stats.gpuUtilization, stats.memoryUtilization)
         )
         return Process(pid, start_us, milliseconds, busy, memory_busy, mib(stats.maxMemoryUsage)), is_running
 
-    def refresh(self, last: Snapshot) -> Snapshot | None:
-        """The `last` snapshot brought up to date in a few calls, if no process has begun or ended since."""
+    def refresh(self, last: Snapshot, *, lightly: bool = False) -> Snapshot | None:
+        """The `last` snapshot brought up to date in a few calls, if no process has begun or ended since.
+
+        Done `lightly`, the list of pids is taken as proof of that, and the running processes only grow older.
+        """
         processes, at = last.processes, time.time()
         if processes is None or last.incomplete or last.problem:
             return None
         if self._ask(pynvml.nvmlDeviceGetAccountingPids, needed=False) != self._listed:
             return None
-        # The newest finished record is read too, since a reuse of its pid leaves the list as it was.
         settled = len(processes) - len(last.running)
+        if lightly:
+            aged = (Process(p.pid, p.start_us, _age_ms(p.start_us, at), *p[3:]) for p in processes[settled:])
+            return last._replace(at=at, processes=(*processes[:settled], *aged))
+        # The newest finished record is read too, since a reuse of its pid leaves the list as it was.
         living = []
         for before in processes[max(0, settled - 1) :]:
             process, is_running = self._process(before.pid, at) or (None, False)
@@ -279,6 +285,10 @@ def by_index(index: int) -> Device:
     except pynvml.NVMLError as error:
         kind = GpuLostError if error.value in _LOST else SourceError
         raise kind(f"cannot open GPU {index}: {describe(error)}") from error
+
+
+def _age_ms(start_us: int, at: float) -> int:
+    return max(0, int(at * 1000) - start_us // 1000)
 
 
 def _command(pid: int) -> bytes:

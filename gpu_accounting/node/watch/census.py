@@ -66,7 +66,7 @@ def begin(prolog: Snapshot, *, shared: bool) -> Census:
         shared,
         sampled,
         since_us=round(prolog.at * 1_000_000) if partial else 0,
-        finished=json.dumps([process.key for process in prolog.finished]),
+        finished=_compact([process.key for process in prolog.finished]),
         passed_over=[process.key for process in prolog.processes or () if process.pid in prolog.running],
     )
 
@@ -109,7 +109,7 @@ def copy(census: Census, now: Snapshot, claims: Mapping[int, Claim], room: int) 
         census = census._replace(passed_over=[*census.passed_over, *before][-_MOST_KEYS:])
     if now.mps_servers:
         census, living = _with_servers(census, now.mps_servers, living)
-    return _counted(census._replace(finished=json.dumps(finished)), now, ended, living, room)
+    return _counted(census._replace(finished=_compact(finished)), now, ended, living, room)
 
 
 def update(census: Census, now: Snapshot, claims: Mapping[int, Claim]) -> Census:
@@ -189,9 +189,7 @@ def _counted(
     census = census._replace(
         at=now.at,
         living=living,
-        listed=census.listed + f",{json.dumps(listed, separators=(',', ':'))[1:-1]}"
-        if listed
-        else census.listed,
+        listed=census.listed + f",{_compact(listed)[1:-1]}" if listed else census.listed,
         listed_count=census.listed_count + len(listed),
         left_out=sorted({*census.left_out, *(claim.kind for claim in [*present, *(c for _, c in others)])}),
         unseen_percent_ms=census.unseen_percent_ms + percent_ms(p for p, c in others if c.kind == UNSEEN),
@@ -200,3 +198,7 @@ def _counted(
         incomplete=now.incomplete,
     )
     return census._replace(tally=census.tally.add(own, census.charged, now.identity.memory_total_mib))
+
+
+def _compact(values: object) -> str:
+    return json.dumps(values, separators=(",", ":"))

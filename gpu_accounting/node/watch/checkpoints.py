@@ -60,6 +60,7 @@ class Checkpoints:
             files.own_directory(os.path.join(state_dir, name)) for name in (ORDERS, _COPIES, _LOST)
         )
         self._fresh = _fresh_directory()
+        self._prepared = False
 
     def names(self) -> list[str]:
         """Of the runs under watch."""
@@ -83,10 +84,12 @@ class Checkpoints:
 
     def save(self, name: str, run: WatchedRun, *, durable: bool) -> None:
         data = runs.encode(run)
-        if not os.path.isdir(self._fresh):
+        if durable or not self._prepared:
+            self._prepared = False
             for directory in (spool.run_directory(), self._fresh):
                 os.chmod(files.own_directory(directory), 0o755)
-        files.write(os.path.join(files.own_directory(self._fresh), name), data, mode=0o644)
+            self._prepared = True
+        files.write(os.path.join(self._fresh, name), data, mode=0o644)
         if durable:
             files.write(os.path.join(self._copies, name), data, durable=True)
 

@@ -20,6 +20,7 @@ _ANSWER_SECONDS = 1
 _OPEN_SECONDS = 20
 _REOPEN_SECONDS = 60
 _PING_SECONDS = 5
+_LOOKS_A_ROUND = 4
 
 
 class Reading(NamedTuple):
@@ -34,12 +35,19 @@ class _Gpu:
         self._meter: Meter | None = None
         self._last: Snapshot | None = None
         self._owners: Owners = {}
+        self._quiet_looks = 0
+        self._held: dict[int, int | None] | None = None
 
     def read(self, reading: Reading) -> None:
         self._meter = self._meter or self.device.meter()
         gauge = self.device.gauge(brief=True)
         last, new = self._last, set()
-        now = quiet = last and self.device.refresh(last)
+        # Light looks follow a quiet one, while the same pids hold the same memory.
+        lightly = (
+            self._quiet_looks % _LOOKS_A_ROUND > 0 and bool(gauge.processes) and gauge.processes == self._held
+        )
+        now = quiet = last and self.device.refresh(last, lightly=lightly)
+        self._quiet_looks, self._held = self._quiet_looks + 1 if quiet else 0, gauge.processes
         if now is None:
             now = self.device.snapshot(enable_accounting=False, last=last)
             # A pid can be reused between two looks, which its start tells where there is accounting.

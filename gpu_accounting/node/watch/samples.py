@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 class Samples(NamedTuple):
     milliseconds: int = 0
     # Buckets of equal width, which doubles whenever there would be too many.
-    width_ms: int = 125
+    width_ms: int = 500
     known_ms: Sequence[int] = ()
     percent_ms: Sequence[int] = ()
     memory_mib: Sequence[int | None] = ()
@@ -44,14 +44,16 @@ class Samples(NamedTuple):
             width *= 2
             known, busy = ([sum(part[n : n + 2]) for n in range(0, len(part), 2)] for part in (known, busy))
             memory = [known_max(memory[n : n + 2]) for n in range(0, len(memory), 2)]
-        for place in range(begins // width, max(begins, ends - 1) // width + 1):
-            if place == len(known):
-                known, busy, memory = [*known, 0], [*busy, 0], [*memory, None]
+        count = max(begins, ends - 1) // width + 1
+        more = count - len(known)
+        known, busy, memory = known + [0] * more, busy + [0] * more, memory + [None] * more
+        for place in range(begins // width, count):
             if sample.utilization is not None:
                 overlap = min(ends, (place + 1) * width) - max(begins, place * width)
                 known[place] += overlap
                 busy[place] += overlap * sample.utilization
-            memory[place] = known_max([memory[place], sample.memory_mib])
+            if sample.memory_mib is not None:
+                memory[place] = max(memory[place] or 0, sample.memory_mib)
         idle_ms = self.idle_ms + milliseconds if sample.idle else 0
         return Samples(
             ends,
