@@ -41,7 +41,7 @@ def ask(cluster, options, host="ctl", user="alice"):
     return json.loads(cluster.run(host, f"gpu-report --format json {options}", user).stdout)
 
 
-def test_from_a_login_node_until_the_job_ends(cluster):
+def test_as_root_from_a_login_node_until_the_job_ends(cluster):
     # Five GPUs lie unevenly on two nodes, so a step that repeated the job's request would be refused.
     script = f"{load(80)} & until [ -e stop ]; do sleep 0.1; done; pkill -P $$ gpu-load"
     job = running(cluster, "-N2 -n4 --gpus=5", script)
@@ -51,10 +51,10 @@ def test_from_a_login_node_until_the_job_ends(cluster):
 
     command = f"gpu-report --live -j {job} --interval 0.2 --format json >frames"
     with ThreadPoolExecutor() as pool:
-        view = pool.submit(cluster.run, "ctl", command, "alice")
+        view = pool.submit(cluster.run, "ctl", command, "root")
         frames = cluster.path("ctl", "/shared/frames")
         wait_until(lambda: view.done() or (frames.exists() and frames.read_text().count("\n") > 1), "frames")
-        cluster.run("ctl", "touch stop")
+        cluster.run("ctl", f"scancel --signal=USR1 {job}; touch stop")  # it reaches only the view's steps
         assert f"Job {job} has ended" in view.result().stderr
     [entry] = json.loads(frames.read_text().splitlines()[1])["jobs"]
     assert (entry["missing_nodes"], len(entry["gpus"])) == ([], 5)

@@ -171,3 +171,24 @@ def test_a_name_that_looks_like_an_allocation_is_not_taken_for_one(release, on_n
     name = "x\n   JOB_GRES=gpu:1\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=gpu:1(IDX:7)\n   y"
     places = scontrol.read_places(slurmctld.recorded("job", release), 5, name)
     assert {node: scontrol.indexes_of(held) for node, held in places.items()} == {"n1": [on_n1], "n2": [0]}
+
+
+@pytest.mark.parametrize("field", ["QOS=normal", "Command=(null)"])
+def test_other_text_that_looks_like_an_allocation_leaves_it_unknown(field):
+    forged = f"{field}\n   JOB_GRES=gpu:1\n     Nodes=n1 CPU_IDs=0 Mem=1 GRES=gpu:1(IDX:2)\n  "
+    text = slurmctld.recorded("job", "24.11").replace(field, forged)
+    name = text.partition("JobName=")[2].partition("\n   UserId")[0]
+    assert scontrol.read_places(text, 5, name) == {}
+
+
+def test_a_nodes_comment_is_no_node():
+    text = "NodeName=n1\n   Comment=as on\nNodeName=n2 Gres=gpu:8\n\nNodeName=n3\n"
+    assert [node.name for node in scontrol.read_nodes(text)] == ["n1", "n3"]
+
+
+def test_free_names_the_nodes_that_it_cannot_judge(report):
+    slurmctld.install(report.host, nodes="NodeName=n1 Gres=gpu:2 GresUsed=shard:3 State=MIXED Partitions=gpu")
+    assert report("--free").splitlines() == [
+        "Slurm does not say which GPUs of n1 are in use.",
+        "No other node could take a GPU job now.",
+    ]

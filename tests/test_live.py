@@ -102,7 +102,6 @@ def test_time_spent_suspended_is_not_idle(n1):
         ([job(7, state="SUSPENDED")], "Job 7 is suspended"),
         ([job(7, state="FAILED")], "Job 7 has ended (FAILED). For its figures, run gpu-report --job 7"),
         ([], "Job 7 is not running"),
-        ([job(7, uid=4242, nodes="n2")], "Job 7 is alice's, and Slurm lets only its owner reach its nodes."),
     ],
 )
 def test_a_job_with_nothing_to_show_gets_a_sentence(report, lines, sentence):
@@ -110,6 +109,29 @@ def test_a_job_with_nothing_to_show_gets_a_sentence(report, lines, sentence):
     assert (sentence in report("--live", "-j", 7), report.status) == (True, 1)
     assert report.json("--live", "--once", "-j", 7)["jobs"] == []
     assert sentence in report.errors
+
+
+@pytest.mark.parametrize(
+    ("uid", "status", "sentence"),
+    [
+        (4243, 1, "Job 7 is alice's, and Slurm lets only its owner"),
+        (0, 3, "not know the job's owner, uid 4242"),
+    ],
+)
+def test_another_users_job(report, monkeypatch, uid, status, sentence):
+    slurmctld.install(report.host, job(7, uid=4242, nodes="n2"))
+    monkeypatch.setattr(os, "getuid", lambda: uid)
+    assert (sentence in report("--live", "-j", 7) + report.errors, report.status) == (True, status)
+
+
+@pytest.mark.parametrize(
+    ("line", "sentence"), [(job(7, ""), "Job 7 has no GPUs"), (job(7, nodes="n2"), "No reading came from n2")]
+)
+def test_a_last_line_that_has_no_figures_does_not_fail_its_job(report, line, sentence):
+    slurmctld.install(report.host, line)
+    report.host.environment.update(IN_JOB)
+    (report.host.directory / "bin/srun").symlink_to("/bin/false")
+    assert (sentence in report("-j", 7), report.status) == (True, 0)
 
 
 def test_a_large_array_is_not_followed(report):
@@ -145,6 +167,19 @@ def test_mig_slices_have_memory_but_no_utilisation(node):
         ("MIG-a", 0, None),
         ("MIG-b", 100, None),
     ]
+
+
+def test_a_whole_gpu_that_is_numbered_after_slices_is_seen_to_be_idle(node):
+    node.fit(Gpu(mig_slices=[MigSlice(), MigSlice()]), Gpu())
+    (node.directory / "slurm.conf").write_text("NodeName=n1 Gres=gpu:1g.5gb:2,gpu:a100:1\n")
+    (node.directory / "gres.conf").write_text(
+        "Name=gpu Type=1g.5gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap21\n"
+        "Name=gpu Type=1g.5gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap30\n"
+        "Name=gpu Type=a100 File=/dev/nvidia1\n"
+    )
+    slurmctld.install(node, job(7, "gpu:a100:1(IDX:2)"), nodes="NodeName=n1 GresUsed=gpu:a100:1(IDX:2)")
+    marks = [(gpu["allocated"], gpu["mark"]) for gpu in once(node)["gpus"]]
+    assert marks == [(False, None), (False, None), (True, "idle")]
 
 
 @pytest.mark.slow
@@ -278,7 +313,9 @@ def test_the_report_of_an_ended_job_loads_none_of_this(host):
     sacct.install(host, sacct.job(1234, 50))
     done = host.run("gpu-report", "--job", 1234, PYTHONPROFILEIMPORTTIME="1", **IN_JOB)
     assert "gpu_accounting.report.views" in done.stderr
-    assert not [word for word in (".live", "gpu_accounting.node", "pynvml") if word in done.stderr]
+    assert not [
+        word for word in (".live", ".overview", "gpu_accounting.node", "pynvml") if word in done.stderr
+    ]
 
 
 def test_a_node_whose_slurm_gives_only_a_count_of_gpus_in_use(n1):

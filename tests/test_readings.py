@@ -1,5 +1,8 @@
 """What a live view makes of a reading, and how readings travel."""
 
+import os
+import subprocess
+
 import pytest
 from harness.standin import Gpu
 
@@ -7,7 +10,7 @@ from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
 from gpu_accounting.formats import scontrol
 from gpu_accounting.node import reading
 from gpu_accounting.node.reading import NO_JOB, Holder, Now, Reading
-from gpu_accounting.report.live import job_view, node_view
+from gpu_accounting.report.live import job_view, node_view, step
 from gpu_accounting.report.live.slurm import Job
 
 from .support import slurmctld
@@ -22,12 +25,13 @@ from .support.samples import run
         ([7, NO_JOB], (None, 100)),
         ([8], (0, 0)),
         ([7, None], (None, None)),
+        ([], (None, None)),  # somebody works there whom the driver does not show
     ],
 )
 def test_a_shard_job_is_shown_only_what_is_its_own(owners, expected):
     whole = Now(90, 999, 60, 300, tuple(Holder(pid, owner, 100) for pid, owner in enumerate(owners)))
-    assert job_view.theirs(whole, 7, is_mps=False)[:4] == (*expected, 60, None)
-    assert job_view.theirs(whole, 7, is_mps=True)[:4] == (None, None, 60, None)
+    assert job_view.own_part(whole, 7, is_mps=False)[:4] == (*expected, 60, None)
+    assert job_view.own_part(whole, 7, is_mps=True)[:4] == (None, None, 60, None)
 
 
 @pytest.mark.parametrize(
@@ -64,9 +68,11 @@ def test_long_readings_survive_being_mingled_with_others_and_with_noise():
     ]
     lines = [line for pair in zip(*map(reading.encode, sent)) for line in (*pair, b"from a TaskProlog\n")]
     assert max(map(len, lines)) < 1024
-    output, decoder = b"".join(lines), reading.Decoder()
+    output, decoder = b"".join(lines), reading.Decoder(["n1", "n2"])
     assert [one for at in range(0, len(output), 999) for one in decoder.feed(output[at : at + 999])] == sent
-    assert reading.Decoder().feed(b"".join(lines[1:])) == sent[1:]
+    assert reading.Decoder(["n1", "n2"]).feed(b"".join(lines[1:])) == sent[1:]
+    assert reading.Decoder(["n1"]).feed(output) == sent[:1]
+    assert reading.Decoder(["n1"]).feed(b"".join(reading.encode(sent[1])).replace(b" n2 ", b" n1 ")) == []
 
 
 @pytest.mark.parametrize(("gres", "promised"), [("gpu:1(IDX:0)", True), ("shard:2(2/4)", False)])
@@ -75,3 +81,34 @@ def test_energy_is_promised_only_to_a_job_that_will_have_it(node, gres, promised
     slurmctld.install(node, slurmctld.job(7, gres))
     done = node.run("gpu-report", "--job", 7, SLURM_JOB_ID="7", SLURMD_NODENAME="n1")
     assert (done.returncode, "Its energy is recorded" in done.stdout) == (0, promised)
+
+
+def test_a_node_whose_reader_has_ended_says_so_and_is_not_waited_for():
+    decoder = reading.Decoder(["n1", "n2"])
+    variables = {"SLURMD_NODENAME": "n2", "PATH": "/nowhere"}
+    done = subprocess.run(
+        ["/bin/sh", "-c", step._SCRIPT, "sh", "/nowhere"], env=variables, capture_output=True
+    )
+    assert (done.returncode, decoder.feed(done.stdout), decoder.gone) == (0, [], {"n2"})
+
+
+def test_roots_srun_has_the_owners_rights_and_none_of_roots_secrets(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": "/bin", "SLURM_JWT": "secret", "MYSQL_PWD": "secret"})
+    assert step._as_user(1) == {
+        "env": {"PATH": "/bin"},
+        "cwd": "/",
+        "user": 1,
+        "group": 1,
+        "extra_groups": [1],
+    }
+
+
+def test_a_node_asks_once_where_a_jobs_gpus_are_and_calls_no_unplaced_job_a_trespasser(host, monkeypatch):
+    line, details = slurmctld.job(7)
+    nodes = "NodeName=n1 GresUsed=gpu:a100:1(IDX:0)"
+    slurmctld.install(host, (line, details), nodes=nodes)
+    monkeypatch.setenv("PATH", host.environment["PATH"])
+    first = node_view._allocations("n1", [])
+    slurmctld.install(host, (line, ""), nodes=nodes)
+    assert [list(one.places) for one in node_view._allocations("n1", first.jobs).jobs] == [["n1"]]
+    assert node_view._allocations("n1", [])[:2] == ([], [0])

@@ -1,5 +1,6 @@
 """gpu-report --job, as a researcher reads it."""
 
+import json
 import subprocess
 import time
 
@@ -205,10 +206,13 @@ def test_times_in_the_hour_that_repeats_are_kept_apart(host):
     assert [(run["start"], run["gpu_seconds"]) for run in host.report(1234)] == [(first, 3600)]
 
 
-def test_15000_ids_are_all_reported(host):
+def test_15000_ids_are_all_answered(host):
     ids = [str(1_000_000 + number) for number in range(15_000)]
-    sacct.install(host, *map(line, ids))
-    assert [run["job"] for run in host.report(",".join(ids))] == ids
+    known = ids[::100] + ids[-1:]
+    sacct.install(host, *map(line, known))
+    done = host.run("gpu-report", "--job", ",".join(ids), "--format", "json")
+    assert [run["job"] for run in json.loads(done.stdout)["jobs"]] == known
+    assert done.stderr.count(" is unknown: Slurm") == len(ids) - len(known)
 
 
 def test_a_line_that_cannot_be_read_costs_only_itself(host):

@@ -38,6 +38,13 @@ def test_the_table_has_sparklines_and_gpm_apart_from_utilisation(report, monkeyp
     assert "██████____________▄▄▄▄▄▄" in report("--job", 1, text=source)
 
 
+def test_timelines_of_different_lengths_share_one_axis(report):
+    whole = watched(Load(1, SECONDS, 100))
+    activity = whole.activity._replace(start=whole.activity.start + SECONDS // 4, milliseconds=SECONDS * 500)
+    page = report("--job", 1, text=saved(whole, whole._replace(activity=activity)))
+    assert f"  {'#' * 24}  " in page and f"  {'?' * 6}{'#' * 12}{'?' * 6}  " in page
+
+
 def test_json_and_html_have_the_timeline(report):
     source = saved(watched(*PAUSED))
     [[gpu]] = [one["gpus"] for one in report.json(text=source)["jobs"]]

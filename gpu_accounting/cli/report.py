@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import pwd
 import sys
-import time
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from gpu_accounting.cli import shell
+from gpu_accounting.cli import choosing, shell
+from gpu_accounting.cli.choosing import list_option
 from gpu_accounting.core import config as configs
-from gpu_accounting.core import hostlist, jobids, selection, times
+from gpu_accounting.core import jobids
 from gpu_accounting.core import site as sites
-from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.jobids import JobId
-from gpu_accounting.core.selection import Selection
-from gpu_accounting.report import request, rollup, sources, text
+from gpu_accounting.report import output, request, rollup, sources, text
 
-_Command = Callable[..., int]
 # The views of the present, with the options that each takes besides --format and --config.
 _NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
 _LIVE = ("live", "once", "interval", "jobs")
-
-
-def _split(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(word.strip() for value in values for word in value.split(",") if word.strip()))
-
-
-def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _Command]:
-    return click.option(*names, metavar=metavar, multiple=True, callback=_split, help=help)
 
 
 @click.command(
@@ -51,42 +37,12 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
     multiple=True,
     help="Jobs such as 1234, 1234_7, 123+1 or 1234.batch.",
 )
-@_list_option(
-    "-u", "--user", "users", metavar="USERS", help="These users' jobs. [default: yours; for root, all]"
-)
-@click.option("-a", "--allusers", "all_users", is_flag=True, help="Every user's jobs.")
-@_list_option("-A", "--accounts", "--account", "accounts", metavar="NAMES", help="Jobs of these accounts.")
-@_list_option("-r", "--partition", "partitions", metavar="NAMES", help="Jobs in these partitions.")
-@_list_option("-s", "--state", "states", metavar="STATES", help="Jobs in these states, such as FAILED or CD.")
-@click.option(
-    "-N", "--nodelist", "nodes", metavar="NODES", default="", help="Jobs on any of these, such as n[1-4]."
-)
-@_list_option("-M", "--clusters", "clusters", metavar="NAMES", help="Look in these clusters, or in all.")
-@click.option("-S", "--starttime", "start", metavar="TIME", help="As in sacct. [default: now-7days]")
-@click.option("-E", "--endtime", "end", metavar="TIME", help="As in sacct. [default: now]")
-@_list_option("--name", "names", metavar="NAMES", help="Jobs with these names.")
-@_list_option(
-    "--gpu-model", "models", metavar="WORDS", help="Jobs on a GPU whose model or type has one of these in it."
-)
-@click.option(
-    "--below",
-    type=click.FloatRange(0, 100),
-    metavar="PERCENT",
-    help="Runs with a known utilisation below this.",
-)
-@click.option(
-    "--min-gpu-hours", type=click.FloatRange(0), metavar="HOURS", help="Runs that held at least this much."
-)
-@click.option(
-    "--idle-for",
-    metavar="TIME",
-    help="Running jobs whose GPUs have all done nothing for this long, such as 30m.",
-)
-@_list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(rollup.KEYS)}.")
-@_list_option(
+@choosing.options
+@list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(rollup.KEYS)}.")
+@list_option(
     "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
 )
-@_list_option(
+@list_option(
     "--sort", metavar="COLUMNS", help="Figures largest first, text from A; +COLUMN rises and -COLUMN falls."
 )
 @click.option(
@@ -112,7 +68,7 @@ def _list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _
 @click.option("--nodes", "list_nodes", is_flag=True, help="Count each node's allocated and free GPUs.")
 @click.option("--free", is_flag=True, help="As --nodes, but only those that could take a GPU job now.")
 @click.option("--serve-readings", is_flag=True, hidden=True)  # what --live runs on a job's nodes
-@click.option("--format", "form", type=click.Choice(request.FORMATS), default="table", show_default=True)
+@click.option("--format", "form", type=click.Choice(output.FORMATS), default="table", show_default=True)
 @click.option(
     "--source",
     type=click.Choice(sources.NAMES),
@@ -129,15 +85,11 @@ def command(**given: Any) -> int:
 
         reader.serve(os.environ.get("SLURMD_NODENAME", ""))
     ids = jobids.parse(given["jobs"]) if given["jobs"] else []
-    _check_the_view(given)
+    _check(given)
     if given["list_nodes"] or given["free"]:
         from gpu_accounting.cli import live
 
-        return live.nodes(given, _selection(given, bounded=False))
-    if given["processes"] and (not ids or given["group_by"]):
-        raise click.UsageError("--processes goes with --job, and not with --group-by")
-    if given["digest"] and (ids or given["group_by"]):
-        raise click.UsageError("--digest does not go with --job or --group-by")
+        return live.nodes(given, choosing.chosen(given, bounded=False))
     config = shell.load_config(given["config_path"])
     site = sites.load(config.path, configs.slurm_conf(os.environ))
     for problem in site.problems:
@@ -150,7 +102,7 @@ def command(**given: Any) -> int:
     source = sources.Source(
         name, config, shell.warn, shell.standard_input() if name == "-" else (), shell.watch
     )
-    chosen = _selection(given, bounded=not ids and name != "-")
+    chosen = choosing.chosen(given, bounded=not ids and name != "-")
     if given["digest"]:
         from gpu_accounting.report import digest
 
@@ -159,29 +111,22 @@ def command(**given: Any) -> int:
             "\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours."
         )
         return 0 if paths else 1
-    so_far = None
-    if (own := _own(ids)) and chosen == Selection() and name != "-" and not given["group_by"]:
-        from gpu_accounting.report.live import job_view
-
-        so_far = job_view.so_far(own, shell.warn)
     answer = request.Request(
         chosen,
         site,
         ids,
+        _own(ids),
         group_by=[key.lower() for key in given["group_by"]],
-        format=given["form"],
         style=shell.style(),
-        so_far=so_far,
-        requeued="SLURM_RESTART_COUNT" in os.environ,
-        **{key: given[key] for key in ("columns", "sort", "top", "processes", "unfold")},
+        **{key: given[key] for key in ("columns", "sort", "top", "processes", "unfold", "form")},
     ).answer(source)
     print(answer.output)
     for remark in answer.remarks:
         print(text.paragraph(remark), file=sys.stderr)
-    return 0 if answer.has_figures else 1
+    return 0 if answer.succeeded else 1
 
 
-def _check_the_view(given: dict[str, Any]) -> None:
+def _check(given: dict[str, Any]) -> None:
     context = click.get_current_context()
     typed = {
         option.name: next(name for name in option.opts if name.startswith("--"))
@@ -198,6 +143,10 @@ def _check_the_view(given: dict[str, Any]) -> None:
         raise click.UsageError("--format html holds one frame, so add --once")
     if given["interval"] and math.isnan(given["interval"]):
         raise click.UsageError("--interval takes a number of seconds")
+    if given["processes"] and (not given["jobs"] or given["group_by"]):
+        raise click.UsageError("--processes goes with --job, and not with --group-by")
+    if given["digest"] and (given["jobs"] or given["group_by"]):
+        raise click.UsageError("--digest does not go with --job or --group-by")
 
 
 def _own(ids: list[JobId]) -> list[JobId]:
@@ -208,41 +157,6 @@ def _own(ids: list[JobId]) -> list[JobId]:
         for one in (ids if job else ())
         if (str(one.number) == job if one.task is None else str(one) == f"{array}_{task}")
     ]
-
-
-def _selection(given: dict[str, Any], *, bounded: bool) -> Selection:
-    """Named jobs, and text that was saved, have no default window and no default user."""
-    now = time.time()
-    first, last = (times.parse(given[key], now) if given[key] else None for key in ("start", "end"))
-    start, end = selection.window(first, last, now, bounded=bounded)
-    try:
-        nodes = hostlist.expand(given["nodes"])
-    except ValueError as error:
-        raise UsageError(f"{given['nodes']!r} is not a list of nodes; write one like n1,n[4-7]") from error
-    own = bounded and os.getuid() != 0 and not given["digest"]
-    users = [] if given["all_users"] else given["users"] or [str(os.getuid())] * own
-    return Selection(
-        start,
-        end,
-        users=frozenset(map(_user_name, users)),
-        accounts=frozenset(name.lower() for name in given["accounts"]),
-        partitions=frozenset(given["partitions"]),
-        clusters=frozenset(name.lower() for name in given["clusters"]),
-        names=frozenset(given["names"]),
-        nodes=frozenset(nodes),
-        states=selection.states(given["states"]),
-        window_given=bool(given["start"] or given["end"]),
-        models=frozenset(given["models"]),
-        below=given["below"],
-        min_gpu_hours=given["min_gpu_hours"],
-        idle_seconds=times.duration(given["idle_for"]) if given["idle_for"] is not None else None,
-    )
-
-
-def _user_name(user: str) -> str:
-    with contextlib.suppress(KeyError, ValueError, OverflowError):
-        return pwd.getpwuid(int(user)).pw_name
-    return user
 
 
 def main() -> None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from gpu_accounting.core import hostlist
 
-SHARED_KINDS = ("shard", "mps")
+KINDS = ("gpu", "shard", "mps")
 
 _ITEM = re.compile(r"([^,()\s]+)(?:\(([^()]*)\))?")
 _COUNT = re.compile(r"([0-9]{1,18})([KMG]?)")
 _PROFILE = re.compile(r"\dg\.\d+gb")
-_PLACES = re.compile(r"^   JOB_GRES=.*\n((?: {5}Nodes=.*\n)+)", re.MULTILINE)
+_PLACES = re.compile(r"(?:^ {5}Nodes=.*\n)+", re.MULTILINE)
 _PLACE = re.compile(r"Nodes=(\S+) .* GRES=(\S*)")
 
 
@@ -48,7 +48,7 @@ def read_gres(text: str) -> tuple[Gres, ...]:
     listed: dict[str, int] = {}
     for name, detail in _ITEM.findall(text):
         kind, *fields = (field for field in name.split(":") if field != "no_consume")
-        if kind not in ("gpu", *SHARED_KINDS):
+        if kind not in KINDS:
             continue
         count = _COUNT.fullmatch(fields[-1]) if fields else None
         number = int(count[1]) << 10 * " KMG".index(count[2] or " ") if count else 1
@@ -64,8 +64,8 @@ def read_gres(text: str) -> tuple[Gres, ...]:
 
 
 def read_nodes(text: str) -> list[Node]:
-    # An untyped GRES is printed with the type "(null)".
-    records = re.split(r"^NodeName=", text.replace(":(null)", ""), flags=re.MULTILINE)[1:]
+    # An untyped GRES is printed with the type "(null)". A Comment can have lines that start as a record does.
+    records = re.split(r"(?<![^\n]\n)^NodeName=", text.replace(":(null)", ""), flags=re.MULTILINE)[1:]
     return list(map(_node, records))
 
 
@@ -97,11 +97,15 @@ def _node(record: str) -> Node:
 
 
 def read_places(text: str, job_id: int, name: str) -> dict[str, tuple[Gres, ...]]:
-    """What a job holds on each node where it has GPUs. Its name is its owner's, and may look like fields."""
+    """What a job holds on each node where it has GPUs.
+
+    Its name, wckey, comment and paths are its owner's, and may look like an allocation. Where one still does
+    once the name is gone, there is no telling which is Slurm's.
+    """
     record = text.replace(f" JobName={name}\n", " \n").partition(f"JobId={job_id} ")[2]
-    block = _PLACES.search(record)
+    blocks = _PLACES.findall(record)
     places = {}
-    for nodes, gres in _PLACE.findall(block[1] if block else ""):
+    for nodes, gres in _PLACE.findall(blocks[0] if len(blocks) == 1 else ""):
         if held := tuple(item for item in read_gres(gres) if item.indexes):
             places.update(dict.fromkeys(hostlist.expand(nodes), held))
     return places

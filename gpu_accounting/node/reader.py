@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -36,19 +35,30 @@ class _Seen(NamedTuple):
 
 
 def serve(node: str) -> NoReturn:
-    """Answer the question on standard input, and again whenever more comes, until it is closed."""
-    # A step that ends badly would show in its job's derived exit code.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    try:
-        with open(0, "rb") as asked:
-            reader = Reader(Question(*json.loads(asked.readline())), node)
+    """Answer the question on standard input, and again whenever more comes.
+
+    It leaves as soon as its input ends, even in a slow reading: a step that had to be killed would show in
+    its job's derived exit code.
+    """
+    wanted = threading.Event()
+
+    def answer(question: bytes) -> None:
+        try:
+            reader = Reader(Question(*json.loads(question)), node)
             while True:
                 for line in reading.encode(reader.read()):
                     os.write(1, line)
-                if not asked.read1():
-                    break
-    except BrokenPipeError:
-        pass
+                wanted.wait()
+                wanted.clear()
+        except Exception as error:
+            os.write(2, repr(error).encode())
+        finally:
+            os._exit(1)
+
+    with open(0, "rb") as asked:
+        threading.Thread(target=answer, args=[asked.readline()], daemon=True).start()
+        while asked.read1():
+            wanted.set()
     os._exit(0)
 
 
@@ -141,8 +151,9 @@ class Reader:
     def _every(
         self, inventory: Inventory, cards: list[Card]
     ) -> Sequence[tuple[nvml.Device | Snapshot, int | None]]:
-        placed = self._layout.place(range(len(cards)), cards, before_23_02=self._question.before_23_02)
-        numbers = {one.index: number for number, one in enumerate(placed)}
+        whole = self._layout.whole_gpus or range(len(cards))  # MIG slices take numbers too
+        placed = self._layout.place(whole, cards, before_23_02=self._question.before_23_02)
+        numbers = {one.index: number for number, one in zip(whole, placed)}
         return [(inventory.at(card.index), numbers.get(card.index)) for card in cards]
 
     def _own(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpu_accounting.core import record as records
@@ -14,9 +14,10 @@ NO_JOB = 0
 ANOTHER_JOB = -1  # one that Slurm names by its SLUID alone
 
 # It tells our lines from a TaskProlog's, and from those of a release that words them otherwise.
-_TAG = b"gpu-reading-1"
+TAG = "gpu-reading-1"
 # srun cuts lines at 1,024 bytes, and lets other nodes' output in between the pieces.
 _PIECE_BYTES = 700
+_MOST_PIECES = 10_000
 
 
 class Question(NamedTuple):
@@ -56,25 +57,34 @@ def encode(reading: Reading) -> list[bytes]:
     """Lines of the tag, the node and a piece. An empty piece ends them."""
     data = json.dumps([records.encode(reading.record).decode(), reading.now, reading.problem]).encode()
     pieces = [data[first : first + _PIECE_BYTES] for first in range(0, len(data), _PIECE_BYTES)]
-    return [b"%s %s %s\n" % (_TAG, reading.record.node.encode(), piece) for piece in [*pieces, b""]]
+    return [b"%s %s %s\n" % (TAG.encode(), reading.record.node.encode(), piece) for piece in [*pieces, b""]]
 
 
 class Decoder:
-    """Puts readings together again from the mingled output of several nodes."""
+    """Puts readings together again from the mingled output of several nodes.
 
-    def __init__(self) -> None:
+    Root reads what a job's owner runs, so other nodes are ignored, and what is held is bounded.
+    """
+
+    def __init__(self, nodes: Iterable[str]) -> None:
+        self.gone: set[str] = set()  # nodes that have sent the tag and their name alone, as a step does last
         self._rest = b""
-        self._pieces: dict[bytes, list[bytes]] = {}
+        self._pieces: dict[bytes, list[bytes]] = {node.encode(): [] for node in nodes}
 
     def feed(self, output: bytes) -> list[Reading]:
-        *lines, self._rest = (self._rest + output).split(b"\n")
-        readings = []
+        *lines, rest = (self._rest + output).split(b"\n")
+        self._rest, readings = rest[-2 * _PIECE_BYTES :], []
         for line in lines:
-            node, found, piece = line.partition(_TAG + b" ")[2].partition(b" ")
-            if piece:
-                self._pieces.setdefault(node, []).append(piece)
-            elif found and (reading := _decode(b"".join(self._pieces.pop(node, ())))):
-                readings.append(reading)
+            node, found, piece = line.partition(f"{TAG} ".encode())[2].partition(b" ")
+            if (pieces := self._pieces.get(node)) is None:
+                continue
+            if not found:
+                self.gone.add(node.decode())
+            elif piece and len(pieces) < _MOST_PIECES:
+                pieces.append(piece[:_PIECE_BYTES])
+            elif not piece:
+                reading, self._pieces[node] = _decode(b"".join(pieces)), []
+                readings += [reading] if reading and reading.record.node.encode() == node else []
         return readings
 
 

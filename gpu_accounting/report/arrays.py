@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
+from gpu_accounting.core.arithmetic import from_thousandths, known_max
 from gpu_accounting.core.site import Site
 from gpu_accounting.core.usage import Totals, add
 from gpu_accounting.report import findings, units, words
@@ -39,6 +40,15 @@ class Array:
     def shares(self) -> list[tuple[float, str]]:
         """Each run's utilisation, where it is a true figure, with its task; the lowest first."""
         return sorted((one.totals.utilization or 0, one.run.last.label) for one in self.runs if one.is_whole)
+
+    @property
+    def gpu_count(self) -> float | None:
+        """Of its largest task."""
+        return from_thousandths(known_max(one.totals.milligpus for one in self.runs))
+
+    @property
+    def spread(self) -> list[float] | None:
+        return [self.shares[0][0], self.shares[-1][0]] if self.shares else None
 
     @property
     def outliers(self) -> list[tuple[float, str]]:
@@ -104,3 +114,16 @@ def fold(summaries: Iterable[Summary]) -> list[Summary | Array]:
     for runs in groups.values():
         folded += [Array(runs)] if Array(runs).task_count > 1 else runs
     return folded
+
+
+def runs_of(item: Summary | Array) -> list[Summary]:
+    return item.runs if isinstance(item, Array) else [item]
+
+
+def findings_of(item: Summary | Array, site: Site) -> list[Finding]:
+    return item.findings(site) if isinstance(item, Array) else findings.of(item, site)
+
+
+def id_of(item: Summary | Array) -> str:
+    """As --job takes it."""
+    return item.label if isinstance(item, Array) else item.run.last.label

@@ -138,7 +138,10 @@ def samples(chart: Timeline) -> str:
         return ""
     run = chart.summary.run
     start = run.start if run.last.dated else min(activity.start for *_, activity in watched)
-    seconds = max(run.end - start, *(a.start + a.milliseconds / 1000 - start for *_, a in watched), 1)
+    seconds = (
+        max(run.end or run.last.reached, start + 1, *(a.start + a.milliseconds / 1000 for *_, a in watched))
+        - start
+    )
     scale = (_WIDTH - _LEFT) / seconds
     parts, y = [], 2.0
     for node, gpu, activity in watched:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import UsageError
+from gpu_accounting.core.site import Site
 from gpu_accounting.report import units
 from gpu_accounting.report.units import UNKNOWN
 
@@ -25,18 +26,18 @@ class Column(NamedTuple):
         return self.show(row[self.key], row) if self.key in row else ""
 
 
-def _text(key: str, head: str, unknown: str = "") -> Column:
+def text(key: str, head: str, unknown: str = "") -> Column:
     def show(value: Any, _: object) -> str:
         return unknown if value is None else ",".join(value) if isinstance(value, list) else str(value)
 
     return Column(key, head, show, is_text=True)
 
 
-def _figure(key: str, head: str, show: Callable[[Any], str] = str, unknown: str = UNKNOWN) -> Column:
+def figure(key: str, head: str, show: Callable[[Any], str] = str, unknown: str = UNKNOWN) -> Column:
     return Column(key, head, lambda value, _: unknown if value is None else show(value))
 
 
-def _share(value: float | None, row: Mapping[str, Any]) -> str:
+def share(value: float | None, row: Mapping[str, Any]) -> str:
     if value is None:
         return UNKNOWN if row.get("busy_seconds") is None else "n/a"
     if notes.TRUNCATED in row.get("notes", ()):
@@ -49,21 +50,20 @@ def _memory(value: int | None, row: Mapping[str, Any]) -> str:
 
 
 def _model(value: str | None, row: Mapping[str, Any]) -> str:
-    return str(value or row.get("serial") or row.get("uuid") or UNKNOWN).removeprefix("NVIDIA ")
+    return units.model(value or row.get("serial") or row.get("uuid") or UNKNOWN)
 
 
 def _spread(value: Sequence[float] | None, _: object) -> str:
     return "-".join(units.percent(end).removesuffix(" %") for end in value) + " %" if value else ""
 
 
-def _busy_line(timeline: Mapping[str, Any], _: object) -> str:
-    return units.sparkline(timeline["utilization"], 100, lambda pair: sum(pair) / len(pair))
+def _busy_line(timeline: Mapping[str, Any], row: Mapping[str, Any]) -> str:
+    return units.sparkline(timeline["utilization"], row["span"], 100, lambda cell: sum(cell) / len(cell))
 
 
 def _memory_line(timeline: Mapping[str, Any], row: Mapping[str, Any]) -> str:
-    return units.sparkline(
-        timeline["memory_mib"], row["memory_total_mib"] or row["peak_memory_mib"] or 1, max
-    )
+    top_mib = row["memory_total_mib"] or row["peak_memory_mib"] or 1
+    return units.sparkline(timeline["memory_mib"], row["span"], top_mib, max)
 
 
 def _seconds(seconds: float) -> str:
@@ -75,37 +75,37 @@ def _by_key(*columns: Column) -> dict[str, Column]:
 
 
 _COMMON = [
-    *(_text(key, key.title(), UNKNOWN) for key in ("user", "account", "partition", "cluster")),
-    _text("qos", "QOS", UNKNOWN),
-    _figure("gpu_hours", "GPU-h", units.amount),
-    _figure("measured_gpu_hours", "Measured", units.amount),
-    _figure("busy_gpu_hours", "Busy", units.amount),
-    _figure("idle_gpu_hours", "Idle", units.amount),
-    Column("utilization", "Util", _share),
+    *(text(key, key.title(), UNKNOWN) for key in ("user", "account", "partition", "cluster")),
+    text("qos", "QOS", UNKNOWN),
+    figure("gpu_hours", "GPU-h", units.amount),
+    figure("measured_gpu_hours", "Measured", units.amount),
+    figure("busy_gpu_hours", "Busy", units.amount),
+    figure("idle_gpu_hours", "Idle", units.amount),
+    Column("utilization", "Util", share),
     Column("peak_memory_mib", "Peak mem", _memory),
-    _figure("kwh", "kWh", units.amount),
-    _figure("cost", "Cost", "{:,.2f}".format, "no rate"),
-    _text("notes", "Notes"),
+    figure("kwh", "kWh", units.amount),
+    figure("cost", "Cost", "{:,.2f}".format, "no rate"),
+    text("notes", "Notes"),
 ]
 
 JOB = _by_key(
-    _text("job", "Job"),
-    _text("name", "Name"),
-    _text("state", "State"),
-    _text("nodes", "Nodes"),
-    _text("model", "Model"),
-    _figure("start", "Started", units.moment),
-    _figure("end", "Ended", units.moment, ""),
-    _figure("elapsed_seconds", "Elapsed", _seconds),
-    _figure("tasks", "Tasks"),
-    _figure("gpu_count", "GPUs"),
+    text("job", "Job"),
+    text("name", "Name"),
+    text("state", "State"),
+    text("nodes", "Nodes"),
+    text("model", "Model"),
+    figure("start", "Started", units.moment),
+    figure("end", "Ended", units.moment, ""),
+    figure("elapsed_seconds", "Elapsed", _seconds),
+    figure("tasks", "Tasks"),
+    figure("gpu_count", "GPUs"),
     Column("spread", "Spread", _spread),
     *_COMMON,
-    _text("findings", "Findings"),
-    _figure("age_seconds", "Age", _seconds),
-    _figure("idle_for_seconds", "Idle for", _seconds),
+    text("findings", "Findings"),
+    figure("age_seconds", "Age", _seconds),
+    figure("idle_for_seconds", "Idle for", _seconds),
 )
-SO_FAR = ("age_seconds", "idle_for_seconds")  # shown unasked only where a row has them
+SO_FAR = ("age_seconds", "idle_for_seconds")
 JOB_DEFAULT = (
     "job",
     "name",
@@ -119,12 +119,12 @@ JOB_DEFAULT = (
 )
 
 GROUP = _by_key(
-    *(_text(key, key.title(), UNKNOWN) for key in ("node", "model", "day", "week", "month")),
-    _figure("jobs", "Jobs", "{:,}".format),
+    *(text(key, key.title(), UNKNOWN) for key in ("node", "model", "day", "week", "month")),
+    figure("jobs", "Jobs", "{:,}".format),
     *_COMMON,
-    _figure("co2_kg", "CO2 kg", units.amount),
-    _figure("slice_hours", "MIG slice-h", units.amount),
-    _figure("unpriced_hours", "Unpriced h", units.amount),
+    figure("co2_kg", "CO2 kg", units.amount),
+    figure("slice_hours", "MIG slice-h", units.amount),
+    figure("unpriced_hours", "Unpriced h", units.amount),
 )
 GROUP_DEFAULT = (
     "jobs",
@@ -137,29 +137,30 @@ GROUP_DEFAULT = (
     "kwh",
 )
 
-_PLACE = [_text("node", "Node", "?"), _figure("index", "GPU", unknown="?")]
+NODE, INDEX = _PLACE = [text("node", "Node", "?"), figure("index", "GPU", unknown="?")]
+MODEL = Column("name", "Model", _model, is_text=True)
 GPU = [
     *_PLACE,
-    Column("name", "Model", _model, is_text=True),
-    Column("utilization", "Utilisation", _share, bar=True),
+    MODEL,
+    Column("utilization", "Utilisation", share, bar=True),
     Column("peak_memory_mib", "Peak memory", _memory),
-    _figure("energy_joules", "Energy", units.energy),
+    figure("energy_joules", "Energy", units.energy),
 ]
 WATCHED = [
     *_PLACE,
     Column("timeline", "Utilisation over time", _busy_line, is_text=True, spark=True),
     Column("timeline", "Memory over time", _memory_line, is_text=True, spark=True),
 ]
-GPM = [_figure("sm_activity", "SM", units.percent), _figure("tensor_activity", "Tensor", units.percent)]
-STEP = _text("step", "Step")
+GPM = [figure("sm_activity", "SM", units.percent), figure("tensor_activity", "Tensor", units.percent)]
+STEP = text("step", "Step")
 PROCESS = [
     *_PLACE,
-    _figure("pid", "PID"),
-    _figure("start", "Started", units.moment)._replace(is_text=True),
-    _figure("seconds", "Lived", _seconds),
-    _figure("utilization", "Busy", units.percent),
-    _figure("memory_utilization", "Mem busy", units.percent),
-    _figure("peak_memory_mib", "Peak", "{} MiB".format),
+    figure("pid", "PID"),
+    figure("start", "Started", units.moment)._replace(is_text=True),
+    figure("seconds", "Lived", _seconds),
+    figure("utilization", "Busy", units.percent),
+    figure("memory_utilization", "Mem busy", units.percent),
+    figure("peak_memory_mib", "Peak", "{} MiB".format),
 ]
 
 
@@ -170,3 +171,32 @@ def choose(table: Mapping[str, Column], words: Iterable[str]) -> list[Column]:
         return [names[word.lower().replace("utilisation", "utilization")] for word in words]
     except KeyError as error:
         raise UsageError(f"there is no column {error} here; choose from {', '.join(table)}") from error
+
+
+def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
+    return [
+        column._replace(head=f"Cost {site.currency}".strip()) if column.key == "cost" else column
+        for column in chosen
+    ]
+
+
+def ordered(
+    rows: list[dict[str, Any]], table: Mapping[str, Column], words: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Figures sort largest first and text from A, unless a + or - says otherwise. Unknown goes last."""
+    for word in reversed(words):
+        [column] = choose(table, [word.lstrip("+-")])
+        down = word.startswith("-") or not (column.is_text or word.startswith("+"))
+        known = [row for row in rows if row.get(column.key) is not None]
+        known.sort(key=lambda row: _sortable(row, column.key), reverse=down)
+        rows = known + [row for row in rows if row.get(column.key) is None]
+    return rows
+
+
+def _sortable(row: Mapping[str, Any], key: str) -> Any:
+    return (len(row[key].partition("_")[0].partition("+")[0]), row[key]) if key == "job" else row[key]
+
+
+def present(keys: Iterable[str], rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The watcher's columns are shown unasked only where it ran."""
+    return [key for key in keys if any(key in row for row in rows)]

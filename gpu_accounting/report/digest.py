@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -14,8 +12,9 @@ from email.utils import formatdate
 from gpu_accounting import files
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
-from gpu_accounting.report import columns, document, findings, period, text, units, views, words
-from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report import columns, document, findings, text, units, views, words
+from gpu_accounting.report.arrays import findings_of, fold, id_of
+from gpu_accounting.report.overview import Idlest
 from gpu_accounting.report.page import Block, Heading, Table, Text
 from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary
@@ -34,14 +33,11 @@ def write(
 ) -> list[str]:
     """Return the paths of the mails. A lower bound of use is no proof of idleness, and is left out."""
     rollup = Rollup(["user"], selection)
-    idlest: defaultdict[str, list[tuple[int, int, Summary]]] = defaultdict(list)
-    order = itertools.count()
+    idlest: defaultdict[str, Idlest] = defaultdict(lambda: Idlest(_KEPT_RUNS))
     for summary in summaries:
         if summary.is_whole and findings.can_judge(summary, site.thresholds):
             rollup.add_summary(summary)
-            kept = idlest[summary.run.last.user]
-            keep = heapq.heappush if len(kept) < _KEPT_RUNS else heapq.heappushpop
-            keep(kept, (summary.idle_ms or 0, next(order), summary))
+            idlest[summary.run.last.user].add(summary)
     os.makedirs(directory, 0o700, exist_ok=True)
     paths = []
     for row in rollup.result(site)[0]:
@@ -53,7 +49,7 @@ def write(
             continue
         opening = (
             f"Your jobs held {units.amount(row['measured_gpu_hours'])} measured GPU-hours"
-            f" {period.window(selection)}".rstrip()
+            f" {words.window(selection)}".rstrip()
             + f", of which {units.amount(idle_hours)} were idle. These jobs had the most idle time:"
         )
         mail = EmailMessage()
@@ -62,7 +58,7 @@ def write(
         mail["Subject"] = f"Your GPU jobs left {units.amount(idle_hours)} GPU-hours idle"
         mail["Date"] = formatdate(localtime=True)
         mail["Auto-Submitted"] = "auto-generated"
-        blocks = [Text([" ".join(opening.split())]), *_worst([one for *_, one in sorted(idlest[user])], site)]
+        blocks = [Text([" ".join(opening.split())]), *_worst(idlest[user].rising(), site)]
         mail.set_content(text.terminal(blocks, text.Style()) + "\n", cte="7bit")
         paths.append(os.path.join(directory, f"{user}.eml"))
         files.write(paths[-1], bytes(mail))
@@ -76,7 +72,7 @@ def _worst(summaries: list[Summary], site: Site) -> list[Block]:
     lines = [document.line(item, site) for item in items]
     blocks: list[Block] = [Table(columns.choose(columns.JOB, _COLUMNS), lines)]
     for item, line in zip(items, lines):
-        if found := item.findings(site) if isinstance(item, Array) else findings.of(item, site):
+        if found := findings_of(item, site):
             blocks += [Heading(f"Job {line['job']}: {line['name'] or ''}"), *views.advice(found)]
-    first = lines[0]["job"].partition("_[")[0]
+    first = id_of(items[0])
     return [*blocks, Text([words.SHARE_OF_MEASURED, f"For each GPU of a job, run: gpu-report --job {first}"])]

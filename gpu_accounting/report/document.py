@@ -11,10 +11,12 @@ from gpu_accounting.core.record import Activity, Process
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
 from gpu_accounting.core.usage import GpuUsage, Totals
-from gpu_accounting.report import findings
-from gpu_accounting.report.arrays import Array, fold
-from gpu_accounting.report.rollup import HOUR_MS, Rollup
+from gpu_accounting.report import findings, units
+from gpu_accounting.report.arrays import Array, findings_of, fold, runs_of
+from gpu_accounting.report.ongoing import Ongoing, judged
+from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.report.units import HOUR_MS, KWH_JOULES
 
 
 def jobs(summaries: Sequence[Summary], site: Site) -> dict[str, Any]:
@@ -43,14 +45,15 @@ def run(summary: Summary, site: Site) -> dict[str, Any]:
     return {
         **facts(summary),
         **summary.totals.public(),
-        **freshness([summary]),
+        **({"so_far": True} if isinstance(summary, Ongoing) or summary.age_seconds is not None else {}),
+        **_freshness([summary]),
         "missing_nodes": summary.missing_nodes,
-        "findings": [finding._asdict() for finding in findings.of(summary, site)],
+        "findings": [finding._asdict() for finding in findings.of(judged(summary), site)],
         "gpus": [gpu(node, one) for node, one in summary.gpus],
     }
 
 
-def freshness(runs: Sequence[Summary]) -> dict[str, Any]:
+def _freshness(runs: Sequence[Summary]) -> dict[str, Any]:
     """Only figures from interim records have these."""
     going = [one for one in runs if not one.run.end]
     age_seconds = known_max(one.age_seconds for one in going)
@@ -106,15 +109,11 @@ def _array(array: Array, site: Site) -> dict[str, Any]:
         "cluster": array.runs[0].run.last.cluster or None,
         "tasks": array.task_count,
         **array.totals.public(),
-        "gpu_count": from_thousandths(known_max(one.totals.milligpus for one in array.runs)),
-        "spread": _spread(array),
+        "gpu_count": array.gpu_count,
+        "spread": array.spread,
         "outliers": [{"job": task, "utilization": share} for share, task in array.outliers],
         "findings": [finding._asdict() for finding in array.findings(site)],
     }
-
-
-def _spread(array: Array) -> list[float] | None:
-    return [array.shares[0][0], array.shares[-1][0]] if array.shares else None
 
 
 def hours(totals: Totals) -> dict[str, Any]:
@@ -125,35 +124,29 @@ def hours(totals: Totals) -> dict[str, Any]:
         "measured_gpu_hours": totals.measured_ms / HOUR_MS,
         "busy_gpu_hours": None if busy_ms is None else busy_ms / HOUR_MS,
         "idle_gpu_hours": None if busy_ms is None else (totals.measured_ms - busy_ms) / HOUR_MS,
-        "kwh": None if totals.energy_joules is None else totals.energy_joules / 3_600_000,
+        "kwh": None if totals.energy_joules is None else totals.energy_joules / KWH_JOULES,
     }
 
 
 def line(item: Summary | Array, site: Site) -> dict[str, Any]:
     """A run, or a folded array, as one row of a list."""
-    runs = item.runs if isinstance(item, Array) else [item]
+    runs = runs_of(item)
     priced = Rollup([], Selection())
     for one in runs if site.rates else ():
         priced.add_summary(one)
-    found = item.findings(site) if isinstance(item, Array) else findings.of(item, site)
     values = {
         **facts(runs[0]),
         **hours(item.totals),
-        **freshness(runs),
+        **_freshness(runs),
         "qos": runs[0].run.last.qos or None,
         "tasks": 1,
         "spread": None,
         "nodes": hostlist.fold(sorted({node for one in runs for node in one.run.nodes})) or None,
         "model": sorted(
-            {
-                str(g.identity.name).removeprefix("NVIDIA ")
-                for one in runs
-                for _, g in one.gpus
-                if g.identity.name
-            }
+            {units.model(name) for one in runs for _, g in one.gpus if (name := g.identity.name)}
         ),
         "cost": priced.result(site)[1]["cost"],
-        "findings": [finding.code for finding in found],
+        "findings": [finding.code for finding in findings_of(item, site)],
     }
     if isinstance(item, Array):
         states = {one.run.last.state for one in runs}
@@ -165,7 +158,7 @@ def line(item: Summary | Array, site: Site) -> dict[str, Any]:
             if runs[0].run.last.timed
             else None,
             tasks=item.task_count,
-            spread=_spread(item),
-            gpu_count=from_thousandths(known_max(one.totals.milligpus for one in runs)),
+            spread=item.spread,
+            gpu_count=item.gpu_count,
         )
     return values

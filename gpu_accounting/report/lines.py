@@ -11,7 +11,8 @@ from gpu_accounting.core.runs import Row, Run, chain, count_of
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.formats import sacct
 from gpu_accounting.formats.saved import Lines
-from gpu_accounting.report.rollup import Kinds, Rollup, kinds_of
+from gpu_accounting.report.pieces import Kinds, kinds_of
+from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary, summarise
 
 COLUMNS = {

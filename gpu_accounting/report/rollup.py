@@ -2,140 +2,25 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Optional
+from collections.abc import Sequence
+from typing import Any, Optional
 
-from gpu_accounting.core import notes, times
-from gpu_accounting.core.arithmetic import percent
+from gpu_accounting.core import times
 from gpu_accounting.core.errors import UsageError
-from gpu_accounting.core.runs import count_of
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
-from gpu_accounting.core.usage import Totals, Usage, add
+from gpu_accounting.core.usage import Usage
+from gpu_accounting.report import pieces
+from gpu_accounting.report.groups import RUNNING, Group
+from gpu_accounting.report.pieces import Kinds
 from gpu_accounting.report.summary import Summary
 
 FIELDS = ("user", "account", "partition", "qos", "cluster")
 PLACES = ("node", "model")
 KEYS = (*FIELDS, *PLACES, *times.PERIODS)
-RUNNING = "running"
-HOUR_MS = 3_600_000
 
-# Each GRES type of an allocation ("" if it has none), with its share of the GPUs.
-Kinds = tuple[tuple[str, float], ...]
 # Allocated, reported, measured and busy milliseconds; joules; peak MiB.
 Figures = Sequence[Optional[float]]
-
-_SLICE = re.compile(r"\dg\.\d+gb")
-_NO_RECORD_CAUSES = (RUNNING, notes.NO_RECORD, notes.MISSING_NODES, notes.MISSING_GPUS)
-_RECORD_CAUSES = (
-    notes.SHARED,
-    notes.ACCOUNTING_OFF,
-    notes.CLEARED,
-    notes.PID_NAMESPACE,
-    notes.TIMEOUT,
-    notes.NVML_ERROR,
-    notes.NODE_LOST,
-    notes.UNSUPPORTED,
-    notes.MIG,
-    notes.LEGACY,
-)
-
-
-def kinds_of(gres: Mapping[str, int] | None) -> Kinds:
-    kind = next((kind for kind in ("gpu", "shard", "mps") if count_of(gres, kind)), "gpu")
-    total = count_of(gres, kind)
-    typed = {
-        name.partition(":")[2]: n for name, n in (gres or {}).items() if name.startswith(f"{kind}:") and n
-    }
-    if total > sum(typed.values()) or not total:
-        typed[""] = total - sum(typed.values()) or 1
-    return tuple((name, count / sum(typed.values())) for name, count in sorted(typed.items()))
-
-
-@dataclass
-class Group:
-    jobs: int = 0
-    gpu_ms: float = 0  # of whole GPUs, as are the times below
-    measured_ms: float = 0
-    busy_ms: float = 0
-    slice_ms: float = 0
-    unpriced_ms: float = 0
-    cost: float | None = None
-    joules: float | None = None
-    peak_memory_mib: int | None = None
-    truncated: bool = False
-    unmeasured_ms: Counter[str] = field(default_factory=Counter)
-
-    def add(
-        self, jobs: int, cell: Sequence[Any], kinds: Kinds, codes: set[str], rates: Mapping[str, float]
-    ) -> None:
-        gpu_ms, reported_ms, measured_ms, busy_ms, joules, peak_mib = cell
-        self.jobs += jobs
-        slice_ms = gpu_ms * sum(share for kind, share in kinds if _SLICE.search(kind))
-        if not slice_ms and notes.MIG in codes:  # the site does not count GPUs by type
-            slice_ms = gpu_ms if not measured_ms else reported_ms - measured_ms
-        self.slice_ms += slice_ms
-        self.gpu_ms += gpu_ms - slice_ms
-        self.measured_ms += measured_ms
-        self.busy_ms += busy_ms
-        self.truncated |= notes.TRUNCATED in codes
-        if joules is not None:
-            self.joules = (self.joules or 0) + joules
-        if peak_mib is not None:
-            self.peak_memory_mib = max(self.peak_memory_mib or 0, peak_mib)
-        for kind, share in kinds:
-            # A slice is never charged as a whole GPU for want of a rate of its own.
-            is_slice = _SLICE.search(kind) or (not kind and slice_ms)
-            rate = rates.get(kind.lower(), None if is_slice else rates.get("default"))
-            if rate is None:
-                self.unpriced_ms += gpu_ms * share
-            else:
-                self.cost = (self.cost or 0) + gpu_ms * share / HOUR_MS * rate
-        unmeasured_ms = max(0, gpu_ms - slice_ms - measured_ms)
-        unreported_ms = min(unmeasured_ms, max(0, gpu_ms - reported_ms))
-        for causes, part in [
-            (_NO_RECORD_CAUSES, unreported_ms),
-            (_RECORD_CAUSES, unmeasured_ms - unreported_ms),
-        ]:
-            if part >= 1:
-                self.unmeasured_ms[next((code for code in causes if code in codes), causes[-1])] += part
-
-    def figures(self, site: Site) -> dict[str, Any]:
-        kwh = None if self.joules is None else self.joules / 3_600_000
-        known = self.measured_ms > 0
-        return {
-            "jobs": self.jobs,
-            "gpu_hours": self.gpu_ms / HOUR_MS,
-            "measured_gpu_hours": self.measured_ms / HOUR_MS,
-            "busy_gpu_hours": self.busy_ms / HOUR_MS if known else None,
-            "idle_gpu_hours": (self.measured_ms - self.busy_ms) / HOUR_MS if known else None,
-            "utilization": percent(self.busy_ms, self.measured_ms),
-            "peak_memory_mib": self.peak_memory_mib,
-            "kwh": kwh,
-            "cost": self.cost,
-            "co2_kg": None
-            if kwh is None or site.co2_grams_per_kwh is None
-            else kwh * site.co2_grams_per_kwh / 1000,
-            "slice_hours": self.slice_ms / HOUR_MS,
-            "unpriced_hours": self.unpriced_ms / HOUR_MS,
-            "unmeasured_gpu_hours": {code: ms / HOUR_MS for code, ms in self.unmeasured_ms.most_common()},
-            "notes": [notes.TRUNCATED] if self.truncated else [],
-        }
-
-
-class _Piece(NamedTuple):
-    """A part of a run that holds its GPUs evenly from start to end."""
-
-    place: dict[str, str]
-    start: float
-    end: float
-    kinds: Kinds
-    totals: Totals
-    reported_ms: float
-    share: float = 1
 
 
 class Rollup:
@@ -226,7 +111,8 @@ class Rollup:
         if summary.age_seconds is not None:  # a sum must not depend on when the watchers last spoke
             summary = Summary(run, Usage())
         seen: set[Any] = set()
-        for piece in _by_place(summary) if set(PLACES) & set(self.fields) else _by_row(summary):
+        divide = pieces.by_place if set(PLACES) & set(self.fields) else pieces.by_row
+        for piece in divide(summary):
             values = tuple(
                 piece.place[key] if key in PLACES else getattr(run.last, key) for key in self.fields
             )
@@ -263,43 +149,3 @@ class Rollup:
             for values in sorted(groups)
         ]
         return rows, total.figures(site)
-
-
-def _by_row(summary: Summary) -> Iterator[_Piece]:
-    run, totals = summary.run, summary.totals
-    weights = [(row.count("gpu") if run.gpu_ms else 1) * milliseconds for row, milliseconds in run.spans]
-    start = run.start
-    for row, weight in zip(run.rows, weights):
-        end = max(start, row.end or row.reached)
-        share = weight / sum(weights) if sum(weights) else 1 / len(weights)
-        yield _Piece({}, start, end, kinds_of(row.gres), totals, summary.usage.reported.gpu_ms or 0, share)
-        start = end
-
-
-def _by_place(summary: Summary) -> Iterator[_Piece]:
-    """What the records do not place is spread over the nodes that owe one, or else has no node."""
-    run, totals = summary.run, summary.totals
-    kinds = kinds_of(run.rows[0].gres)
-    last = max(run.start, run.last.end or run.last.reached)
-
-    def piece(node: str, model: str | None, part: Totals, reported_ms: float, share: float = 1) -> _Piece:
-        end = (node in run.nodes and run.released_at(node)) or last
-        words = (model or "").lower().replace(" ", "_")
-        own = [(kind, 1.0) for kind, _ in kinds if kind and kind.lower() in words]
-        model = model or (kinds[0][0] if len(kinds) == 1 else "")
-        return _Piece(
-            {"node": node, "model": model}, run.start, end, tuple(own[-1:]) or kinds, part, reported_ms, share
-        )
-
-    for node in summary.usage.nodes:
-        for name, part in [(gpu.identity.name, gpu.totals) for gpu in node.gpus] or [(None, node.totals)]:
-            yield piece(node.node, name, part, part.gpu_ms or 0)
-    placed = add(node.totals for node in summary.usage.nodes)
-    if summary.has_record and not summary.usage.nodes:
-        placed = summary.usage.reported
-        yield piece("", None, placed, placed.gpu_ms or 0)
-    rest = Totals(gpu_ms=(totals.gpu_ms or 0) - (placed.gpu_ms or 0), notes=totals.notes - placed.notes)
-    if rest.gpu_ms or not summary.has_record:
-        owing = summary.missing_nodes or (run.nodes if len(run.nodes) == 1 else [""])
-        held = [run.held_ms(node) or 1 for node in owing]
-        yield from (piece(node, None, rest, 0, time / sum(held)) for node, time in zip(owing, held))

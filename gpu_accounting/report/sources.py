@@ -14,8 +14,9 @@ from gpu_accounting.core.runs import Row, chain
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.formats import saved
 from gpu_accounting.report import lines, sacct
-from gpu_accounting.report.rollup import HOUR_MS, Rollup
+from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary, summarise
+from gpu_accounting.report.units import HOUR_MS
 
 NAMES = ("auto", "sacct", "db", "ledger", "-")
 
@@ -26,7 +27,7 @@ class Source(NamedTuple):
     warn: Callable[[str], None]
     text: Iterable[str] = ()
     # Passes items through, and may show how many there have been.
-    watch: Callable[[Iterable[Any]], Iterable[Any]] = iter
+    counted: Callable[[Iterable[Any]], Iterable[Any]] = iter
 
     @property
     def _is_database(self) -> bool:
@@ -57,10 +58,10 @@ class Source(NamedTuple):
         """The runs that held GPUs, in no order. Those that can be summed unread go into `rollup` instead."""
         self._check(selection)
         if self._is_database:
-            found = self.watch(self._from_database(selection, rollup))
+            found = self.counted(self._from_database(selection, rollup))
         else:
             read = self._text(selection, keys) if self.name == "-" else sacct.between(selection)
-            read = read._replace(values=self.watch(read.values))
+            read = read._replace(values=self.counted(read.values))
             rows = lines.rows(lines.sum_the_plain(read, selection, rollup) if rollup else read, self.warn)
             found = lines.summaries(rows, lambda held: self._completed(held, selection))
         return (one for one in found if one.run.start and one.held_gpus and _admits(selection, one))

@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Sequence
 
 UNKNOWN = "unknown"
+HOUR_MS = 3_600_000
+KWH_JOULES = 3_600_000
 SPARKS = "_▁▂▃▄▅▆▇█"
 ASCII_SPARKS = str.maketrans(SPARKS, "_.:-=+*%#")
-_BAR_CELLS = 10
+_BAR_CELLS, _SPARK_CELLS = 10, 24
 
 
 def plain(text: str) -> str:
@@ -29,13 +31,21 @@ def bar(value: float, unicode: bool) -> str:
     return full * cells + empty * (_BAR_CELLS - cells)
 
 
-def sparkline(points: Sequence[int | None], top: float, summary: Callable[[list[int]], float]) -> str:
-    """Two points to a cell. The lowest mark is for nothing at all, and a question mark for unknown."""
-    pairs = ([point for point in points[n : n + 2] if point is not None] for n in range(0, len(points), 2))
+def sparkline(
+    points: Sequence[int | None], span: Sequence[float], top: float, summary: Callable[[list[int]], float]
+) -> str:
+    """The points fill `span`, between 0 and 1. The lowest mark is for nothing at all, and ? for unknown."""
+    first = min(_SPARK_CELLS - 1, round(span[0] * _SPARK_CELLS))
+    count = max(1, round(span[1] * _SPARK_CELLS) - first)
+    parts = (points[n * len(points) // count : (n + 1) * len(points) // count] for n in range(count))
+    cells = ([point for point in part if point is not None] for part in parts)
     steps = len(SPARKS) - 1
-    return "".join(
-        SPARKS[min(steps, math.ceil(steps * summary(pair) / top))] if pair else "?" for pair in pairs
-    )
+    marks = (SPARKS[min(steps, math.ceil(steps * summary(cell) / top))] if cell else "?" for cell in cells)
+    return ("?" * first + "".join(marks)).ljust(_SPARK_CELLS, "?")
+
+
+def model(name: str) -> str:
+    return name.removeprefix("NVIDIA ")
 
 
 def _gib(mib: int) -> str:
@@ -55,7 +65,7 @@ def energy(joules: int | None) -> str:
         return UNKNOWN
     if joules < 3600:
         return f"{joules} J"
-    return f"{joules / 3600:.0f} Wh" if joules < 3_598_200 else f"{joules / 3_600_000:.1f} kWh"
+    return f"{joules / 3600:.0f} Wh" if joules < 3_598_200 else f"{joules / KWH_JOULES:.1f} kWh"
 
 
 def amount(value: float) -> str:

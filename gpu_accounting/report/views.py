@@ -10,13 +10,13 @@ from gpu_accounting.core.arithmetic import from_thousandths
 from gpu_accounting.core.site import Site
 from gpu_accounting.core.usage import add
 from gpu_accounting.report import columns, document, findings, units, words
-from gpu_accounting.report.arrays import Array, fold
+from gpu_accounting.report.arrays import Array, fold, id_of
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.findings import Finding
 from gpu_accounting.report.page import Block, Cells, Heading, Table, Text, Timeline
 from gpu_accounting.report.summary import Summary
 
-UNFOLDED_TASKS = 8  # an array with more is one line unless it is unfolded
+_UNFOLDED_TASKS = 8  # an array with more is one line unless it is unfolded
 
 
 def jobs(
@@ -39,10 +39,10 @@ def jobs(
         if isinstance(item, Summary):
             blocks += titled(item, findings.of(item, site))
             continue
-        if unfold or processes or item.task_count <= UNFOLDED_TASKS:
+        if unfold or processes or item.task_count <= _UNFOLDED_TASKS:
             blocks += [block for summary in item.runs for block in titled(summary, [])]
         else:
-            blocks.append(listing([document.line(item, site)], None, site))
+            blocks.append(_listing([document.line(item, site)], [], site))
         blocks += [Text([item.describe()]), *advice(item.findings(site))]
     if blocks and len(summaries) > 1:
         total = add(summary.totals for summary in summaries)
@@ -81,7 +81,7 @@ def run(title: str, summary: Summary, found: Sequence[Finding], *, processes: bo
     if processes:
         rows = process_rows(summary)
         blocks.append(
-            Table(process_columns(rows), rows, keys=3) if rows else Text(["No processes are on record."])
+            Table(_process_columns(rows), rows, keys=3) if rows else Text(["No processes are on record."])
         )
     said = any(finding.code in ("unused_gpus", "exclusive_gpus", "crowded_gpu") for finding in found)
     sentences = [words.gpu_time(summary.totals), *words.explanations(summary, unused=not said)]
@@ -89,11 +89,21 @@ def run(title: str, summary: Summary, found: Sequence[Finding], *, processes: bo
 
 
 def _watched(rows: Sequence[Cells]) -> list[Block]:
+    """The rows share one axis of time, since a node can join late or be lost."""
+    if not rows:
+        return []
+    spans = [(one["start"], one["start"] + one["seconds"]) for one in (row["timeline"] for row in rows)]
+    first = min(start for start, _ in spans)
+    seconds = max(end for _, end in spans) - first or 1
+    rows = [{**row, "span": [(at - first) / seconds for at in span]} for row, span in zip(rows, spans)]
     metered = any(row[column.key] is not None for row in rows for column in columns.GPM)
-    return [Table(columns.WATCHED + columns.GPM * metered, rows, keys=2)] if rows else []
+    return [
+        Table(columns.WATCHED + columns.GPM * metered, rows, keys=2),
+        *[Text([words.GPM_APART])] * metered,
+    ]
 
 
-def process_columns(rows: Sequence[Cells]) -> list[Column]:
+def _process_columns(rows: Sequence[Cells]) -> list[Column]:
     """A terminal has room for the step only in place of the least telling figure."""
     if not any("step" in row for row in rows):
         return columns.PROCESS
@@ -125,34 +135,27 @@ def advice(found: Sequence[Finding]) -> list[Block]:
     return [Text(sentences, bullets=True)] if found else []
 
 
-def listing(
-    rows: Sequence[Cells], chosen: Sequence[Column] | None, site: Site, total: Cells | None = None
+def _listing(
+    rows: Sequence[Cells], chosen: Sequence[Column], site: Site, total: Cells | None = None
 ) -> Table:
     if not chosen:
         dull = {"spread"} if not any(row["spread"] for row in rows) else set()
         dull |= {key for key in ("name", "state") if not any(row[key] for row in rows)}
-        dull |= {"user"} if len({row["user"] for row in rows}) == 1 else set()
-        so_far = [key for key in columns.SO_FAR if any(key in row for row in rows)]
+        so_far = columns.present(columns.SO_FAR, rows)
+        dull |= {"user"} if not so_far and len({row["user"] for row in rows}) == 1 else set()
         dull |= {"state"} if so_far and len({row["state"] for row in rows}) == 1 else set()
         keys = [key for key in (*columns.JOB_DEFAULT, *so_far) if key not in dull]
         keys[1:1] = ["cluster"] * (len({row["cluster"] for row in rows}) > 1)
         chosen = columns.choose(columns.JOB, keys)
     return Table(
-        priced(chosen, site),
+        columns.priced(chosen, site),
         rows,
         total and {**total, chosen[0].key: "Total"} if chosen[0].is_text else total,
     )
 
 
-def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
-    return [
-        column._replace(head=f"Cost {site.currency}".strip()) if column.key == "cost" else column
-        for column in chosen
-    ]
-
-
 def list_page(
-    items: Sequence[Summary | Array], rows: Sequence[Cells], chosen: Sequence[Column] | None, site: Site
+    items: Sequence[Summary | Array], rows: Sequence[Cells], chosen: Sequence[Column], site: Site
 ) -> list[Block]:
     totals = add(item.totals for item in items)
     total = {key: value for key, value in document.hours(totals).items() if key != "gpu_count"}
@@ -161,8 +164,8 @@ def list_page(
         sentences.append(
             "A running job's figures are as old as its Age, and Idle for goes up to that moment."
         )
-    if flagged := [row["job"].partition("_[")[0] for row in rows if row["findings"]]:
+    if flagged := [id_of(item) for item, row in zip(items, rows) if row["findings"]]:
         sentences.append(
             f"{words.count(len(flagged), 'job')} could do better: see gpu-report --job {flagged[-1]}"
         )
-    return [listing(rows, chosen, site, total if len(rows) > 1 else None), Text(sentences)]
+    return [_listing(rows, chosen, site, total if len(rows) > 1 else None), Text(sentences)]

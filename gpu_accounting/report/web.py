@@ -44,7 +44,7 @@ def _block(block: Block) -> str:
         return "<p>" + "<br>".join(map(escaped, block.sentences)) + "</p>"
     if isinstance(block, Table):
         heads = "".join(
-            f"<th{_side(column)}><button>{escaped(column.head)}</button></th>" for column in block.columns
+            f"<th{_kind(column)}><button>{escaped(column.head)}</button></th>" for column in block.columns
         )
         body, foot = (
             "\n".join(
@@ -57,8 +57,8 @@ def _block(block: Block) -> str:
     return charts.bars(block) if isinstance(block, Bars) else charts.samples(block) + charts.processes(block)
 
 
-def _side(column: Column) -> str:
-    return "" if column.is_text else ' class="number"'
+def _kind(column: Column) -> str:
+    return ' class="number"' if not column.is_text else ' class="spark"' * column.spark
 
 
 def _cell(column: Column, row: Cells) -> str:
@@ -67,4 +67,4 @@ def _cell(column: Column, row: Cells) -> str:
     bar = f'<span class="bar"><span style="width:{value}%"></span></span>' * (
         column.key == "utilization" and bool(number)
     )
-    return f"<td{_side(column)}{number}>{escaped(column.cell(row))}{bar}</td>"
+    return f"<td{_kind(column)}{number}>{escaped(column.cell(row))}{bar}</td>"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from gpu_accounting.core import hostlist, notes
+from gpu_accounting.core.selection import FOREVER, Selection
 from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE, Totals
 from gpu_accounting.report import units
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.report.units import HOUR_MS
 
-JUST_ENDED_SECONDS = 300
+_JUST_ENDED_SECONDS = 300
 SHARE_OF_MEASURED = "Util is the share of the measured allocation in which the GPUs were busy."
+GPM_APART = "SM and Tensor are how much of the GPU's cores was active, and are no part of its utilisation."
 
 _MEANINGS = {
     notes.ACCOUNTING_OFF: "use is unknown, because the driver's accounting was off during the run",
@@ -55,13 +58,29 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
     if not summary.held_gpus and run.last.gres is not None:
         return f"{job} had no GPUs: Slurm lists none in its allocation."
     doubt = "" if summary.held_gpus else ", if it had GPUs"
-    if run.last.dated and now - run.end < JUST_ENDED_SECONDS:
+    if run.last.dated and now - run.end < _JUST_ENDED_SECONDS:
         return f"{job} has just ended, and its record is still on its way{doubt}. Try again in a minute."
     nodes = hostlist.fold(run.nodes) or "its nodes"
     return (
         f"{job} has no record, so its GPU use is unknown{doubt}: {nodes} never reported."
         " An admin can look for the cause with gpu-accounting flush --status there."
     )
+
+
+def window(selection: Selection) -> str:
+    parts = [f"from {units.moment(selection.start)}"] * bool(selection.start)
+    return " ".join(parts + [f"to {units.moment(selection.end)}"] * (selection.end < FOREVER))
+
+
+def nothing_matches(selection: Selection) -> str:
+    users = selection.users
+    whose = f" of {', '.join(sorted(users))}" * bool(users)
+    if selection.idle_seconds is not None:
+        span = units.duration(selection.idle_seconds * 1000)
+        return f"No running job{whose} is known to have left all its GPUs idle for {span}."
+    hint = " Widen the search with -S for an earlier start" + ", or -a for all users" * bool(users) + "."
+    when = window(selection)
+    return f"No GPU job{whose} matches{f' {when}' * bool(when)}." + hint * bool(when)
 
 
 def count(number: float, noun: str) -> str:
@@ -72,7 +91,7 @@ def gpu_time(totals: Totals) -> str:
     """Idle is the rest of the measured time. What was not measured is neither."""
     if totals.gpu_ms is None:
         return "The GPU time that was allocated is unknown."
-    unit, unit_ms = ("GPU-hours", 3_600_000) if totals.gpu_ms >= 3_600_000 else ("GPU-seconds", 1000)
+    unit, unit_ms = ("GPU-hours", HOUR_MS) if totals.gpu_ms >= HOUR_MS else ("GPU-seconds", 1000)
 
     def amount(milliseconds: int) -> str:
         return units.amount(milliseconds / unit_ms).removesuffix(".0")
@@ -132,13 +151,10 @@ def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
 def _of_the_watcher(summary: Summary) -> list[str]:
     gpus = [gpu for _, gpu in summary.gpus]
     sentences = []
-    if any(gpu.activity and gpu.activity.sm_activity is not None for gpu in gpus):
-        sentences.append(
-            "SM and Tensor are how much of the GPU's cores was active, and are no part of its utilisation."
-        )
     if any((gpu.totals.milligpus or WHOLE) < WHOLE and gpu.totals.utilization is not None for gpu in gpus):
         sentences.append(
-            "On a shared GPU, utilisation is that of the job's share. Its processes' is of the whole GPU."
+            "On a shared GPU, the run's utilisation is of the job's share. That of a process or of a moment"
+            " is of the whole GPU."
         )
     if summary.age_seconds is not None:
         sentences.append(

@@ -12,7 +12,7 @@ sed "s/@/$(echo "$*" | grep -o '|[0-9a-f]*|' | head -1)/g" "$0.txt"
 _SCONTROL = """case "$*" in
 *aliases) echo n1 ;;
 *"show node"*) cat "$0.nodes" ;;
-*) cat "$0.jobs" ;;
+*) grep -FA2 " Label=$4 " "$0.jobs" || true ;;
 esac
 """
 
@@ -29,7 +29,8 @@ def job(number, gres="gpu:a100:1(IDX:0)", *, label=None, state="RUNNING", second
     fields = [number, label or number, "lab", "alice", facts["uid"], "physics", "gpu", "normal", state, start]
     fields += [start, f"{minutes}:{rest:02}", facts["nodes"], "cpu=8" + ",gres/gpu=1" * bool(gres), "train"]
     details = f"   JOB_GRES=x\n     Nodes={facts['nodes']} CPU_IDs=0 Mem=100 GRES={gres}\n"
-    return "".join(f"{field}@" for field in fields) + "\n", f"JobId={number} JobName=train\n{details}\n"
+    head = f"JobId={number} Label={label or number} JobName=train"
+    return "".join(f"{field}@" for field in fields) + "\n", f"{head}\n{details}\n"
 
 
 def install(host, *jobs, nodes="", partitions="N/A|up|gpu\n"):

@@ -1,38 +1,21 @@
-"""Readers on this node and, through srun, on others. Nothing here waits for one without a limit."""
+"""The pipes to nodes' readers. Nothing here waits for one without a limit."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-import re
 import select
 import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from gpu_accounting.core import hostlist
+from gpu_accounting.core.errors import SourceError
 from gpu_accounting.node.reading import Decoder, Question, Reading
-from gpu_accounting.report.live import slurm
 
 PATIENCE_SECONDS = 2.0  # for one GPU
-_FIRST_SECONDS, _LATER_SECONDS, _EXIT_SECONDS = 30, 10, 3
-_STEP = [
-    "--overlap",
-    "--job-name=gpu-report",
-    "--ntasks-per-node=1",
-    "--cpus-per-task=1",
-    "--mem=0",
-    "--mpi=none",
-    "--chdir=/",
-    "--kill-on-bad-exit=0",
-    "--wait=0",
-    "--no-kill",
-    "--quiet",
-]
+_FIRST_SECONDS, _LATER_SECONDS = 30, 10
 
 
 class Feed:
@@ -47,7 +30,7 @@ class Feed:
         self._question = json.dumps(question).encode() + b"\n"
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._said_before = ""
-        self._decoder = Decoder()
+        self._decoder = Decoder(nodes)
         self._start()
 
     def _spawn(self, stdin: int, stdout: int) -> None:
@@ -66,6 +49,8 @@ class Feed:
             self._spawn(stdin, stdout)
         except OSError as error:
             self._errors.write(f"cannot run {error.filename or 'a reader'}: {error.strerror}".encode())
+        except SourceError as error:
+            self._errors.write(str(error).encode())
         os.close(stdin)
         os.close(stdout)
         os.set_blocking(self._input, False)
@@ -88,9 +73,9 @@ class Feed:
     def receive(self) -> None:
         output = os.read(self._output, 2**16)
         for reading in self._decoder.feed(output):
-            if reading.record.node in self.nodes:
-                self.readings[reading.record.node] = reading
-                self.awaited.discard(reading.record.node)
+            self.readings[reading.record.node] = reading
+            self.awaited.discard(reading.record.node)
+        self.awaited -= self._decoder.gone
         if not output:
             self.close()
             if self._prepare_retry():
@@ -146,71 +131,16 @@ class Local(Feed):
                 time.sleep(0.002)
 
 
-class Step(Feed):
-    """A step of the job. `requests` gives ways to ask for its GPUs on so many nodes, to be tried in turn."""
-
-    _srun: subprocess.Popen[bytes] | None = None
-
-    def __init__(
-        self,
-        nodes: Sequence[str],
-        question: Question,
-        job: Sequence[str],
-        requests: Callable[[int], list[str]],
-    ) -> None:
-        self._job, self._reachable, self._requests = job, set(nodes), requests
-        self._refusals = 0
-        super().__init__(nodes, question)
-
-    def _spawn(self, stdin: int, stdout: int) -> None:
-        count = len(self._reachable)
-        request = self._requests(count)[self._refusals]
-        where = [f"--nodelist={hostlist.fold(self._reachable)}", f"--nodes={count}", f"--ntasks={count}"]
-        # The nodes may have the command where this host has it, or only elsewhere on PATH.
-        script = 'PATH="$0:$PATH"; exec gpu-report --serve-readings'
-        beside = os.path.dirname(os.path.abspath(sys.argv[0]))
-        self._srun = subprocess.Popen(
-            ["srun", *self._job, *_STEP, *where, request, "/bin/sh", "-c", script, beside],
-            env=slurm.environment(),
-            stdin=stdin,
-            stdout=stdout,
-            stderr=self._errors,
-            start_new_session=True,  # Ctrl-C would have it kill the step
-        )
-
-    def _prepare_retry(self) -> bool:
-        if self.asked > 1:
-            return False
-        said = self._said()
-        # One node that cannot be reached fails the whole step.
-        if failed := self._reachable.intersection(re.findall(r"failed on node (\S+):", said)):
-            self._reachable -= failed
-            self.awaited -= failed
-            self._said_before = said
-            return bool(self._reachable)
-        self._refusals += 1
-        return "gres" in said.lower() and self._refusals < len(self._requests(len(self._reachable)))
-
-    def _reap(self) -> None:
-        if self._srun is None:
-            return
-        for stop in (self._srun.terminate, self._srun.kill):
-            try:
-                self._srun.wait(_EXIT_SECONDS)
-            except subprocess.TimeoutExpired:
-                stop()
-
-
 def collect(feeds: Sequence[Feed]) -> None:
     """Leave in each feed's `readings` what its nodes have said since the last call, and nothing older."""
     first = any(not feed.asked for feed in feeds)
     for feed in feeds:
         feed.readings = {}
-    while not first and _receive([feed for feed in feeds if feed.is_open], 0):
+    until = time.monotonic() + (_FIRST_SECONDS if first else _LATER_SECONDS)
+    while not first and time.monotonic() < until and _receive([feed for feed in feeds if feed.is_open], 0):
         pass
     for feed in feeds:
         feed.ask()
-    until = time.monotonic() + (_FIRST_SECONDS if first else _LATER_SECONDS)
     while (waiting := [f for f in feeds if f.is_open and f.awaited]) and time.monotonic() < until:
         _receive(waiting, until - time.monotonic())
     for feed in feeds:

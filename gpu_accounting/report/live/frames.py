@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import shutil
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-from gpu_accounting.report import text
-from gpu_accounting.report.page import Block, Cells, Text
+from gpu_accounting.report import output, text
+from gpu_accounting.report.page import Block, Cells
 
 
 class Frame(NamedTuple):
@@ -19,22 +20,15 @@ class Frame(NamedTuple):
     remarks: Sequence[str] = ()  # for standard error, where the format has no room for sentences
 
 
-def render(frame: Frame, form: str, style: text.Style) -> str:
+def _render(frame: Frame, form: str, style: text.Style) -> str:
     if form == "json":
         return json.dumps(frame.content, indent=2)
     if form == "csv":
         return text.comma_separated(frame.keys, frame.rows)
-    blocks = [*frame.blocks, *[Text(frame.remarks)] * bool(frame.remarks)]
-    if form == "html":
-        from gpu_accounting.report import web
-
-        return web.render(blocks)
-    return text.markdown(blocks) if form == "markdown" else text.terminal(blocks, style)
+    return output.page(frame.blocks, frame.remarks, form, style)
 
 
 class Screen(NamedTuple):
-    output: TextIO
-    errors: TextIO
     form: str
     style: text.Style
     once: bool = True
@@ -46,15 +40,15 @@ class Screen(NamedTuple):
         shown = False
         for number, frame in enumerate(frames):
             if self.once:
-                page = render(frame, self.form, self.style) + "\n"
+                page = _render(frame, self.form, self.style) + "\n"
             elif self.redraws and frame.blocks:
-                page = "\x1b[2J" * (not shown) + _over_the_last(render(frame, self.form, self.style))
+                page = "\x1b[2J" * (not shown) + _over_the_last(_render(frame, self.form, self.style))
             else:
                 page = self._appended(frame, first=not number)
-            print(page, end="", file=self.output, flush=True)
-            if self.form in ("json", "csv"):
+            print(page, end="", flush=True)
+            if self.form in output.FOR_PROGRAMS:
                 for remark in (remark for remark in frame.remarks if remark not in said):
-                    print(text.paragraph(remark), file=self.errors)
+                    print(text.paragraph(remark), file=sys.stderr)
                 said = set(frame.remarks)
             shown = shown or bool(frame.rows)
             if self.once:
@@ -64,7 +58,7 @@ class Screen(NamedTuple):
     def _appended(self, frame: Frame, first: bool) -> str:
         if self.form == "json":
             return json.dumps(frame.content) + "\n"
-        page = render(frame, self.form, self.style) + "\n"
+        page = _render(frame, self.form, self.style) + "\n"
         if first:
             return page
         return page.partition("\n")[2] if self.form == "csv" else f"\n{page}"

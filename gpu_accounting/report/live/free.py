@@ -13,8 +13,7 @@ from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.formats import scontrol
 from gpu_accounting.formats.scontrol import Gres, Node
-from gpu_accounting.report import units, words
-from gpu_accounting.report.columns import Column
+from gpu_accounting.report import columns, units, words
 from gpu_accounting.report.live import slurm
 from gpu_accounting.report.live.frames import Frame
 from gpu_accounting.report.page import Block, Heading, Table, Text
@@ -40,24 +39,20 @@ _KEYS = ["cluster", "node", "model", "mig", *_COUNTS, "free_cpus", "free_memory_
 _KEYS += ["state", "takes_jobs", "partitions", "reason"]
 
 
-def _column(key: str, head: str, unknown: str = units.UNKNOWN, *, is_text: bool = False) -> Column:
-    return Column(key, head, lambda value, _: unknown if value is None else str(value), is_text)
-
-
-_MODEL = _column("model", "Model", "gpu", is_text=True)
+_MODEL = columns.text("model", "Model", "gpu")
 _FIGURES = [
-    _column("total", "GPUs"),
-    _column("allocated", "Alloc"),
-    _column("free", "Free"),
-    _column("unavailable", "Unavail"),
+    columns.figure("total", "GPUs"),
+    columns.figure("allocated", "Alloc"),
+    columns.figure("free", "Free"),
+    columns.figure("unavailable", "Unavail"),
 ]
 _COLUMNS = [
-    _column("node", "Node", is_text=True),
+    columns.NODE,
     _MODEL,
     *_FIGURES,
-    _column("free_cpus", "CPUs"),
-    Column("free_memory_mib", "GiB", lambda mib, _: f"{mib * 10 // 1024 / 10:.1f}"),
-    _column("state", "State", is_text=True),
+    columns.figure("free_cpus", "CPUs"),
+    columns.figure("free_memory_mib", "GiB", lambda mib: f"{mib * 10 // 1024 / 10:.1f}"),
+    columns.text("state", "State"),
 ]
 
 
@@ -71,7 +66,7 @@ def frame(selection: Selection, only_free: bool) -> Frame:
         where = [f"--clusters={cluster}"] if cluster else []
         nodes = scontrol.read_nodes(slurm.ask("scontrol", *where, "-d", "show", "node"))
         names |= {node.name for node in nodes}
-        entries += [{"cluster": cluster, **one} for node in nodes if (one := entry(node, states, selection))]
+        entries += [{"cluster": cluster, **one} for node in nodes if (one := _entry(node, states, selection))]
     if selection.nodes and selection.nodes.isdisjoint(names):
         raise UsageError(f"there is no node {hostlist.fold(selection.nodes)}; sinfo -N lists them")
     return _frame(entries, only_free, several=len(partitions) > 1)
@@ -89,7 +84,7 @@ def _partitions(selection: Selection) -> dict[str | None, dict[str, bool]]:
     return found
 
 
-def entry(node: Node, partitions: Mapping[str, bool], selection: Selection) -> dict[str, Any] | None:
+def _entry(node: Node, partitions: Mapping[str, bool], selection: Selection) -> dict[str, Any] | None:
     """None if it has no GPU that the selection admits."""
     within = [name for name in node.partitions if name in (selection.partitions or node.partitions)]
     if (selection.partitions and not within) or node.name not in (selection.nodes or [node.name]):
@@ -180,7 +175,7 @@ def _frame(every: list[dict[str, Any]], only_free: bool, several: bool) -> Frame
     at = int(time.time())
     blocks: list[Block] = []
     if entries:
-        chosen = [_column("cluster", "Cluster", is_text=True)] * several + _COLUMNS
+        chosen = [columns.text("cluster", "Cluster")] * several + _COLUMNS
         blocks = [
             Heading(
                 "Free GPUs" if only_free else "GPU nodes",
@@ -190,25 +185,27 @@ def _frame(every: list[dict[str, Any]], only_free: bool, several: bool) -> Frame
             *[Table([_MODEL, *_FIGURES], models)] * (1 < len(models) < len(lines)),
             *[Text(sentences) for sentences in [_sentences(entries, total)] if sentences],
         ]
-    nothing = "No node could take a GPU job now." if every else "No node that matches has GPUs."
+    vague = [one["node"] for one in every if any(gpu["allocated"] is None for gpu in one["gpus"])]
+    remarks = [f"Slurm does not say which GPUs of {hostlist.fold(vague)} are in use."] * bool(vague)
+    if not entries:
+        nothing = "No other node" if vague else "No node"
+        remarks.append(f"{nothing} could take a GPU job now." if every else "No node that matches has GPUs.")
     return Frame(
         blocks,
         {"at": at, "nodes": entries, "models": models, "total": total},
         _KEYS,
         [{**one, **gpu} for one in entries for gpu in one["gpus"]],
-        [nothing] * (not entries),
+        remarks,
     )
 
 
 def _sentences(entries: list[dict[str, Any]], total: dict[str, Any]) -> list[str]:
     slices = sum(gpu["total"] for one in entries for gpu in one["gpus"] if gpu["mig"])
     stranded = sum(gpu["free"] or 0 for one in entries for gpu in one["gpus"] if not one["takes_jobs"])
-    vague = [one["node"] for one in entries if any(gpu["allocated"] is None for gpu in one["gpus"])]
     found = {
         f"Allocated includes {words.count(total['shared'] or 0, 'GPU')} held by shards or MPS,"
         " perhaps only in part.": total["shared"],
         f"Free includes {words.count(stranded, 'GPU')} with no CPU or memory left beside them.": stranded,
         f"The totals count {words.count(slices, 'MIG slice')} as GPUs, as Slurm does.": slices,
-        f"Slurm does not say which GPUs of {hostlist.fold(vague)} are in use.": vague,
     }
     return [sentence for sentence, applies in found.items() if applies]

@@ -12,8 +12,6 @@ from gpu_accounting.report.units import UNKNOWN
 
 KEYS = ["utilization", "memory_used_mib", "temperature_celsius", "power_watts"]
 IDENTITY_KEYS = ["node", "index", "uuid", "name", "memory_total_mib", "power_limit_watts"]
-_OF_A_GPU = {column.key: column for column in columns.GPU}
-NODE, INDEX, MODEL = (_OF_A_GPU[key] for key in ("node", "index", "name"))
 
 
 def gib(mib: int | None, upper_mib: int | None = None) -> str:
@@ -31,9 +29,9 @@ def _power(watts: int | None, row: Mapping[str, Any]) -> str:
 
 
 COLUMNS = [
-    Column("utilization", "Util", lambda value, _: units.percent(value)),
+    columns.figure("utilization", "Util", units.percent),
     Column("memory_used_mib", "Mem GiB", _memory),
-    Column("temperature_celsius", "Temp", lambda value, _: "?" if value is None else f"{value} C"),
+    columns.figure("temperature_celsius", "Temp", "{} C".format, "?"),
     Column("power_watts", "Power W", _power),
 ]
 

@@ -14,7 +14,7 @@ from gpu_accounting.core.record import GpuRecord
 from gpu_accounting.formats import scontrol
 from gpu_accounting.formats.scontrol import indexes_of
 from gpu_accounting.node.reading import NO_JOB, Now, Question, Reading
-from gpu_accounting.report import units
+from gpu_accounting.report import columns, units
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.live import feeds, gauges, slurm
 from gpu_accounting.report.live.frames import Frame
@@ -37,8 +37,8 @@ def _holders(jobs: list[str], row: Mapping[str, Any]) -> str:
 
 
 _COLUMNS = [
-    gauges.INDEX,
-    gauges.MODEL,
+    columns.INDEX,
+    columns.MODEL,
     *gauges.COLUMNS,
     Column("jobs", "Job", _holders, is_text=True),
     Column("mark", "Mark", lambda mark, _: _MARKS[mark][0] if mark else "", is_text=True),
@@ -54,7 +54,7 @@ class Allocations(NamedTuple):
     problem: str | None = None
 
 
-def frames(seconds: float) -> Generator[Frame, None, None]:
+def frames(interval_seconds: float) -> Generator[Frame, None, None]:
     node, before_23_02 = slurm.this_node(), False
     with contextlib.suppress(SourceError, IndexError):
         before_23_02 = slurm.before_23_02()
@@ -62,7 +62,8 @@ def frames(seconds: float) -> Generator[Frame, None, None]:
             node = slurm.ask("scontrol", "show", "aliases").split()[0]
     question = Question(NO_JOB, 0, [], False, before_23_02, feeds.PATIENCE_SECONDS)
     with contextlib.closing(feeds.Local([node], question)) as feed:
-        allocations, checked, known = None, 0.0, set()
+        allocations, checked = None, 0.0
+        heeded: set[int] = set()
         while True:
             began = time.monotonic()
             feeds.collect([feed])
@@ -73,14 +74,17 @@ def frames(seconds: float) -> Generator[Frame, None, None]:
                     f"cannot read the GPUs of {node}: {cause or 'NVML lists none'}; check that nvidia-smi"
                     " works here, or name a running job with --job"
                 )
-            present = {holder.job_id for now in reading.now for holder in now.holders or ()}
-            if not allocations or present - known or began - checked >= _RECHECK_SECONDS:
-                allocations, checked, known = _allocations(node), began, present
+            present = {holder.job_id for now in reading.now for holder in now.holders or () if holder.job_id}
+            if not allocations or present - heeded or began - checked >= _RECHECK_SECONDS:
+                allocations = _allocations(node, allocations.jobs if allocations else [])
+                checked, heeded = time.monotonic(), heeded | present
             yield frame(reading, allocations)
-            time.sleep(max(0, began + seconds - time.monotonic()))
+            time.sleep(max(0, began + interval_seconds - time.monotonic()))
 
 
-def _allocations(node: str) -> Allocations:
+def _allocations(node: str, before: list[Job]) -> Allocations:
+    """A job keeps its GPUs for as long as a run lasts, so scontrol is asked about each once."""
+    known = {(job.row.job_id, job.row.start): job for job in before}
     try:
         found = scontrol.read_nodes(slurm.ask("scontrol", "-d", "show", "node", node))
         if not found:
@@ -90,9 +94,16 @@ def _allocations(node: str) -> Allocations:
         # Where Slurm counts GPUs at all, a job whose allocation lists none need not be asked about.
         counted = any(job.row.count("gpu") for job in jobs)
         whole = not any(item.number for item in used if item.kind != "gpu")
-        jobs = [job if counted and whole and not job.row.gres else slurm.placed(job) for job in jobs]
+        jobs = [
+            job
+            if counted and whole and not job.row.gres
+            else known.get((job.row.job_id, job.row.start)) or slurm.placed(job)
+            for job in jobs
+        ]
     except SourceError as error:
         return Allocations([], [], False, str(error).partition(";")[0])
+    # One whose GPUs scontrol does not place is as good as hidden, and not to be called a trespasser.
+    jobs = [job for job in jobs if job.places or not any(map(job.row.count, scontrol.KINDS))]
     held = tuple(item for job in jobs for item in job.places.get(node, ()))
     # Slurm 22.05 gives a node's untyped GPUs as a count alone, which the jobs have to account for.
     is_complete = all(
@@ -121,7 +132,7 @@ def frame(reading: Reading, allocations: Allocations) -> Frame:
             )
     listed = {job for row in rows for job in row["jobs"]}
     remarks = [
-        f"Job {job.row.label} of {job.row.user} has no process on a GPU, and which it holds cannot be told."
+        f"Job {job.row.label} of {job.row.user} is seen on no GPU, and which it holds cannot be told."
         for job in allocations.jobs
         if node in job.places and job.row.label not in listed
     ]

@@ -1,0 +1,110 @@
+"""gpu-report's options that choose runs, and the selection that they make."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from gpu_accounting.core import hostlist, selection, times
+from gpu_accounting.core.errors import UsageError
+from gpu_accounting.core.selection import Selection
+
+_Command = Callable[..., int]
+
+
+def _split(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(word.strip() for value in values for word in value.split(",") if word.strip()))
+
+
+def list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _Command]:
+    return click.option(*names, metavar=metavar, multiple=True, callback=_split, help=help)
+
+
+_OPTIONS = [
+    list_option(
+        "-u", "--user", "users", metavar="USERS", help="These users' jobs. [default: yours; for root, all]"
+    ),
+    click.option("-a", "--allusers", "all_users", is_flag=True, help="Every user's jobs."),
+    list_option("-A", "--accounts", "--account", "accounts", metavar="NAMES", help="Jobs of these accounts."),
+    list_option("-r", "--partition", "partitions", metavar="NAMES", help="Jobs in these partitions."),
+    list_option(
+        "-s", "--state", "states", metavar="STATES", help="Jobs in these states, such as FAILED or CD."
+    ),
+    click.option(
+        "-N", "--nodelist", "nodes", metavar="NODES", default="", help="Jobs on any of these, such as n[1-4]."
+    ),
+    list_option("-M", "--clusters", "clusters", metavar="NAMES", help="Look in these clusters, or in all."),
+    click.option("-S", "--starttime", "start", metavar="TIME", help="As in sacct. [default: now-7days]"),
+    click.option("-E", "--endtime", "end", metavar="TIME", help="As in sacct. [default: now]"),
+    list_option("--name", "names", metavar="NAMES", help="Jobs with these names."),
+    list_option(
+        "--gpu-model",
+        "models",
+        metavar="WORDS",
+        help="Jobs on a GPU whose model or type has one of these in it.",
+    ),
+    click.option(
+        "--below",
+        type=click.FloatRange(0, 100),
+        metavar="PERCENT",
+        help="Runs with a known utilisation below this.",
+    ),
+    click.option(
+        "--min-gpu-hours",
+        type=click.FloatRange(0),
+        metavar="HOURS",
+        help="Runs that held at least this much.",
+    ),
+    click.option(
+        "--idle-for",
+        metavar="TIME",
+        help="Running jobs whose GPUs have all done nothing for this long, such as 30m.",
+    ),
+]
+
+
+def options(command: _Command) -> _Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def chosen(given: dict[str, Any], *, bounded: bool) -> Selection:
+    """Named jobs, and text that was saved, have no default window and no default user."""
+    now = time.time()
+    first, last = (times.parse(given[key], now) if given[key] else None for key in ("start", "end"))
+    start, end = selection.window(first, last, now, bounded=bounded)
+    try:
+        nodes = hostlist.expand(given["nodes"])
+    except ValueError as error:
+        raise UsageError(f"{given['nodes']!r} is not a list of nodes; write one like n1,n[4-7]") from error
+    own = bounded and os.getuid() != 0 and not given["digest"]
+    users = [] if given["all_users"] else given["users"] or [str(os.getuid())] * own
+    return Selection(
+        start,
+        end,
+        users=frozenset(map(_user_name, users)),
+        accounts=frozenset(name.lower() for name in given["accounts"]),
+        partitions=frozenset(given["partitions"]),
+        clusters=frozenset(name.lower() for name in given["clusters"]),
+        names=frozenset(given["names"]),
+        nodes=frozenset(nodes),
+        states=selection.states(given["states"]),
+        window_given=bool(given["start"] or given["end"]),
+        models=frozenset(given["models"]),
+        below=given["below"],
+        min_gpu_hours=given["min_gpu_hours"],
+        idle_seconds=times.duration(given["idle_for"]) if given["idle_for"] is not None else None,
+    )
+
+
+def _user_name(user: str) -> str:
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        return pwd.getpwuid(int(user)).pw_name
+    return user
