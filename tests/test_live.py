@@ -313,9 +313,7 @@ def test_the_report_of_an_ended_job_loads_none_of_this(host):
     sacct.install(host, sacct.job(1234, 50))
     done = host.run("gpu-report", "--job", 1234, PYTHONPROFILEIMPORTTIME="1", **IN_JOB)
     assert "gpu_accounting.report.views" in done.stderr
-    assert not [
-        word for word in (".live", ".overview", "gpu_accounting.node", "pynvml") if word in done.stderr
-    ]
+    assert not [word for word in (".live", ".rollup", "gpu_accounting.node", "pynvml") if word in done.stderr]
 
 
 def test_a_node_whose_slurm_gives_only_a_count_of_gpus_in_use(n1):

@@ -16,7 +16,7 @@ from gpu_accounting.core import config as configs
 from gpu_accounting.core import jobids
 from gpu_accounting.core import site as sites
 from gpu_accounting.core.jobids import JobId
-from gpu_accounting.report import output, request, rollup, sources, text
+from gpu_accounting.report import columns, output, request, sources, text
 
 # The views of the present, with the options that each takes besides --format and --config.
 _NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
@@ -38,7 +38,7 @@ _LIVE = ("live", "once", "interval", "jobs")
     help="Jobs such as 1234, 1234_7, 123+1 or 1234.batch.",
 )
 @choosing.options
-@list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(rollup.KEYS)}.")
+@list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(columns.GROUP_KEYS)}.")
 @list_option(
     "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpu_accounting.core import notes
+from gpu_accounting.core import notes, times
 from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.site import Site
 from gpu_accounting.report import units
@@ -118,8 +118,11 @@ JOB_DEFAULT = (
     "peak_memory_mib",
 )
 
+GROUP_FIELDS = ("user", "account", "partition", "qos", "cluster")
+GROUP_PLACES = ("node", "model")
+GROUP_KEYS = (*GROUP_FIELDS, *GROUP_PLACES, *times.PERIODS)
 GROUP = _by_key(
-    *(text(key, key.title(), UNKNOWN) for key in ("node", "model", "day", "week", "month")),
+    *(text(key, key.title(), UNKNOWN) for key in (*GROUP_PLACES, *times.PERIODS)),
     figure("jobs", "Jobs", "{:,}".format),
     *_COMMON,
     figure("co2_kg", "CO2 kg", units.amount),

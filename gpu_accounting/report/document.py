@@ -14,7 +14,6 @@ from gpu_accounting.core.usage import GpuUsage, Totals
 from gpu_accounting.report import findings, units
 from gpu_accounting.report.arrays import Array, findings_of, fold, runs_of
 from gpu_accounting.report.ongoing import Ongoing, judged
-from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.report.units import HOUR_MS, KWH_JOULES
 
@@ -128,12 +127,18 @@ def hours(totals: Totals) -> dict[str, Any]:
     }
 
 
+def _cost(runs: Sequence[Summary], site: Site) -> Any:
+    from gpu_accounting.report.rollup import Rollup
+
+    priced = Rollup([], Selection())
+    for one in runs:
+        priced.add_summary(one)
+    return priced.result(site)[1]["cost"]
+
+
 def line(item: Summary | Array, site: Site) -> dict[str, Any]:
     """A run, or a folded array, as one row of a list."""
     runs = runs_of(item)
-    priced = Rollup([], Selection())
-    for one in runs if site.rates else ():
-        priced.add_summary(one)
     values = {
         **facts(runs[0]),
         **hours(item.totals),
@@ -145,7 +150,7 @@ def line(item: Summary | Array, site: Site) -> dict[str, Any]:
         "model": sorted(
             {units.model(name) for one in runs for _, g in one.gpus if (name := g.identity.name)}
         ),
-        "cost": priced.result(site)[1]["cost"],
+        "cost": _cost(runs, site) if site.rates else None,
         "findings": [finding.code for finding in findings_of(item, site)],
     }
     if isinstance(item, Array):

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gpu_accounting.core.jobids import JobId
 from gpu_accounting.core.selection import FOREVER, Selection
 from gpu_accounting.core.site import Site
-from gpu_accounting.report import columns, document, output, period, sheets, text, views, words
+from gpu_accounting.report import columns, document, output, sheets, text, views, words
 from gpu_accounting.report.arrays import Array, fold, runs_of
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.ongoing import judged
 from gpu_accounting.report.page import Block, Heading
-from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.sources import Source, oldest_first
 from gpu_accounting.report.summary import Summary
 
@@ -117,6 +116,9 @@ class Request:
         return self._answer(blocks, remarks, True)
 
     def _rollup(self, source: Source, chosen: list[Column]) -> Answer:
+        from gpu_accounting.report import period
+        from gpu_accounting.report.rollup import Rollup
+
         rollup, overview = Rollup(self.group_by, self.selection), self._overview()
         for summary in (
             self._named(source)[0]

@@ -11,13 +11,10 @@ from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
 from gpu_accounting.core.usage import Usage
 from gpu_accounting.report import pieces
+from gpu_accounting.report.columns import GROUP_FIELDS, GROUP_KEYS, GROUP_PLACES
 from gpu_accounting.report.groups import RUNNING, Group
 from gpu_accounting.report.pieces import Kinds
 from gpu_accounting.report.summary import Summary
-
-FIELDS = ("user", "account", "partition", "qos", "cluster")
-PLACES = ("node", "model")
-KEYS = (*FIELDS, *PLACES, *times.PERIODS)
 
 # Allocated, reported, measured and busy milliseconds; joules; peak MiB.
 Figures = Sequence[Optional[float]]
@@ -25,15 +22,15 @@ Figures = Sequence[Optional[float]]
 
 class Rollup:
     def __init__(self, keys: Sequence[str], selection: Selection) -> None:
-        if unknown := [key for key in keys if key not in KEYS]:
-            raise UsageError(f"cannot group by {unknown[0]!r}; choose from {', '.join(KEYS)}")
+        if unknown := [key for key in keys if key not in GROUP_KEYS]:
+            raise UsageError(f"cannot group by {unknown[0]!r}; choose from {', '.join(GROUP_KEYS)}")
         periods = [key for key in keys if key in times.PERIODS]
         if len(periods) > 1:
             raise UsageError(f"cannot group by both {periods[0]} and {periods[1]}; choose one")
         self.keys = list(keys)
         self.period = periods[0] if periods else None
         self.fields = [key for key in keys if key != self.period]
-        self.takes_sums = selection.is_simple and set(self.fields) <= set(FIELDS)
+        self.takes_sums = selection.is_simple and set(self.fields) <= set(GROUP_FIELDS)
         self._start, self._end = selection.start, selection.end
         self._bucket = ("", 0, 0)
         # By group, bucket, kinds and notes: runs in the group, runs in the total, and the figures.
@@ -111,10 +108,10 @@ class Rollup:
         if summary.age_seconds is not None:  # a sum must not depend on when the watchers last spoke
             summary = Summary(run, Usage())
         seen: set[Any] = set()
-        divide = pieces.by_place if set(PLACES) & set(self.fields) else pieces.by_row
+        divide = pieces.by_place if set(GROUP_PLACES) & set(self.fields) else pieces.by_row
         for piece in divide(summary):
             values = tuple(
-                piece.place[key] if key in PLACES else getattr(run.last, key) for key in self.fields
+                piece.place[key] if key in GROUP_PLACES else getattr(run.last, key) for key in self.fields
             )
             totals = piece.totals
             parts = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpu_accounting.core import jobids
 from gpu_accounting.core.config import Config
@@ -14,9 +14,11 @@ from gpu_accounting.core.runs import Row, chain
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.formats import saved
 from gpu_accounting.report import lines, sacct
-from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary, summarise
 from gpu_accounting.report.units import HOUR_MS
+
+if TYPE_CHECKING:
+    from gpu_accounting.report.rollup import Rollup
 
 NAMES = ("auto", "sacct", "db", "ledger", "-")
 
@@ -62,7 +64,11 @@ class Source(NamedTuple):
         else:
             read = self._text(selection, keys) if self.name == "-" else sacct.between(selection)
             read = read._replace(values=self.counted(read.values))
-            rows = lines.rows(lines.sum_the_plain(read, selection, rollup) if rollup else read, self.warn)
+            if rollup:
+                from gpu_accounting.report import shortcut
+
+                read = shortcut.sum_the_plain(read, selection, rollup)
+            rows = lines.rows(read, self.warn)
             found = lines.summaries(rows, lambda held: self._completed(held, selection))
         return (one for one in found if one.run.start and one.held_gpus and _admits(selection, one))
 
