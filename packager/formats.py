@@ -17,13 +17,14 @@ A Prolog and an Epilog read the NVIDIA driver's per-process accounting for each
 job's GPUs, and store it in slurmdbd's job table, where gpu-report shows it.
 Run "gpu-accounting install" to set up a node."""
 
-# A site may have put the IU script, which has the same name, where ours goes.
+# A site may have put IU's two scripts, which have the same names, where ours go.
 _BEFORE_INSTALLATION = """\
-front=/usr/bin/record_gpu_usage
-if [ -e $front ] && ! grep -q gpu-accounting-hook $front; then
-    cp -a --backup=numbered $front $front.orig
-    echo "gpu-accounting: $front is replaced. The one that was there is kept as $front.orig." >&2
-fi"""
+for file in /usr/bin/record_gpu_usage /usr/bin/gpu2csv; do
+    if [ -e $file ] && ! grep -q -e gpu-accounting-hook -e gpu_accounting_runtime $file; then
+        cp -a --backup=numbered $file $file.orig
+        echo "gpu-accounting: $file is replaced. The one that was there is kept as $file.orig." >&2
+    fi
+done"""
 _ACTIVATE = f"/usr/bin/python3 -ISB /{SHIPPED}/gpu_accounting_runtime/activate.py"
 # Only a refusal stops the removal: a package whose Python is broken must still be removable.
 _BEFORE_REMOVAL = """\

@@ -56,8 +56,6 @@ def stage(wheel: Path, root: Path, cache: Path) -> Tree:
     product = PathDistribution(shipped / info.name)
     libraries.require(product, bundled)
     _add_commands(root, product)
-    # `gpu-accounting install` fills in the originals, which it finds beside the code as in a checkout.
-    shutil.copytree(root / DATA, shipped, dirs_exist_ok=True)
     for example in (root / DATA).rglob("*"):
         if example.is_file():
             write(example, example.read_text("utf-8").replace("/opt/gpu-accounting/bin/", "/usr/bin/"))

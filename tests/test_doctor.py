@@ -10,7 +10,9 @@ import time
 import pytest
 from harness.standin import Gpu
 
-from gpu_accounting.admin.doctor import checks, host, system
+from gpu_accounting.admin import system
+from gpu_accounting.admin.doctor import checks, host
+from gpu_accounting.node import slurmconf
 
 from .support import samples
 from .support.doctor import expect
@@ -127,7 +129,7 @@ def test_a_dynamic_node_is_known_by_its_slurmd(doctor, monkeypatch):
 
 def test_under_configless_slurm_a_node_reads_the_cache(doctor, monkeypatch):
     doctor.slurm(Prolog="bin/record_gpu_usage", PrologFlags=None)
-    monkeypatch.setattr(host, "CONFIGLESS", doctor.host.environment.pop("SLURM_CONF"))
+    monkeypatch.setattr(slurmconf, "CONFIGLESS", doctor.host.environment.pop("SLURM_CONF"))
     monkeypatch.setattr(host.configs, "slurm_conf", lambda _: str(doctor.directory / "absent/slurm.conf"))
     doctor.finds("hooks", "ok", str(doctor.host.front))
     doctor.finds("prolog_flags", "ok", "Alloc", "in slurm.conf on the controller, set PrologFlags=Alloc")
@@ -144,6 +146,13 @@ def test_without_a_slurm_conf_scontrol_is_asked(doctor):
     doctor.finds("slurm_conf", "ok", "cluster lab, by scontrol show config")
     doctor.finds("hooks", "ok", str(doctor.host.front))
     doctor.finds("prolog_flags", "ok", "Alloc", "on the controller, set PrologFlags=Alloc;")
+
+
+def test_a_slurm_that_was_built_with_another_prefix_says_where_its_file_is(doctor, monkeypatch):
+    monkeypatch.setattr(host.configs, "slurm_conf", lambda _: str(doctor.directory / "absent/slurm.conf"))
+    monkeypatch.setattr(slurmconf, "CONFIGLESS", str(doctor.directory / "absent/cache.conf"))
+    doctor.script("path/scontrol", f"echo 'SLURM_CONF  = {doctor.host.environment.pop('SLURM_CONF')}'")
+    assert doctor.run("--only", "slurm_conf").startswith("OK: n1 (GPU node")
 
 
 def test_the_table_starts_with_one_line_that_names_the_worst(doctor):

@@ -134,6 +134,11 @@ def test_the_iu_scripts_grant_runs_what_it_can_and_the_remedies_complete_it(doct
     doctor.finds("grants", "ok")
 
 
+def test_slurmdbds_own_login_is_not_to_be_capped(doctor, db):
+    doctor.host.configure(db.settings(db.login("dbd", "ALL ON *")))
+    assert "ALTER" not in str(doctor.finds("grants", "warning", "no cap", "may be slurmdbd's login"))
+
+
 def test_a_login_that_cannot_write_is_enough_only_where_nothing_is_delivered(doctor, db):
     add_ledger(db)
     doctor.host.configure(db.settings(db.grant("grant-reader.sql")))

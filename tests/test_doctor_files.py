@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpu_accounting import log
-from gpu_accounting.admin.doctor import queues, system
+from gpu_accounting.admin import system
+from gpu_accounting.admin.doctor import queues
 from gpu_accounting.spool import WAITING, spools
 
 from .support import samples
@@ -84,6 +85,8 @@ def test_a_sticky_directory_shields_only_what_is_there_already(doctor):
     doctor.finds("permissions", "critical", "change the spool", f"move ours out of {doctor.directory}")
     doctor.host.spool.prepare()
     doctor.finds("permissions", "ok")
+    os.chmod(doctor.host.spool.directory, 0o1777)  # as with state_dir = /tmp, which jobs need as it is
+    assert "chmod" not in str(doctor.finds("permissions", "critical", "change the spool", "move ours out of"))
 
 
 @as_root
@@ -173,6 +176,8 @@ def test_a_hook_that_failed_lately_is_a_warning(doctor):
     doctor.finds("hook_log", "warning", "hook failed: No module named pynvml", f"tail {path}")
     path.write_text(path.read_text().replace(time.strftime("%Y"), "2020", 1))
     doctor.finds("hook_log", "ok")
+    log.write(doctor.host.spool.directory, "job 7 Prolog: cannot start the watcher: no memory")
+    doctor.finds("hook_log", "warning", "cannot start the watcher", "tail ")
 
 
 def test_a_forward_dir_must_be_there_closed_and_emptied(doctor):
@@ -233,6 +238,8 @@ def test_the_timer_is_ok_only_when_systemd_says_so(doctor):
 def test_under_run_in_job_the_watcher_needs_its_unit(doctor):
     doctor.host.configure(node="watch = yes")
     doctor.finds("watcher", "ok", "a Prolog starts it")
+    doctor.slurm(Prolog=None)
+    doctor.finds("watcher", "warning", "nothing is watched", "gpu-accounting install")
     doctor.slurm(PrologFlags="RunInJob")
     doctor.finds("watcher", "warning", "systemd does not run here", "gpu-accounting-watcher --wait")
     systemd(doctor, "watcher.service", ActiveState="inactive")

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from harness.standin import Gpu, MigSlice
 
-from gpu_accounting.admin.doctor import gpus, system
+from gpu_accounting.admin import system
+from gpu_accounting.admin.doctor import gpus
 
 from .support.doctor import expect
 from .support.host import BIN

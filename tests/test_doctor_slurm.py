@@ -5,7 +5,9 @@ import os
 import pytest
 
 from gpu_accounting.admin.install import hook
-from gpu_accounting.admin.install.tree import Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.scripts import INSTALLED
+from gpu_accounting.admin.tree import Tree
 
 from .support.doctor import expect
 from .support.server import PROJECT
@@ -45,11 +47,14 @@ def test_a_hook_that_cannot_run_is_critical(doctor):
     doctor.host.front.chmod(0o755)
     doctor.slurm(Prolog=[doctor.directory / "empty.d/*", doctor.host.front])
     doctor.finds("hooks", "critical", "empty.d/* does not exist", "remove Prolog=")
+    doctor.script("site", "").write_text("echo no first line\n")
+    doctor.slurm(Prolog=[doctor.directory / "site", doctor.host.front])
+    doctor.finds("hooks", "critical", "has no #! line that names a program, so Slurm drains", "first line")
 
 
 def test_a_hook_with_crlf_is_critical_until_the_remedy_is_run(doctor):
     doctor.host.front.write_bytes(doctor.host.front.read_bytes().replace(b"\n", b"\r\n"))
-    [result] = doctor.finds("hooks", "critical", "#! line that names no program", "sed -i")["results"][:1]
+    [result] = doctor.finds("hooks", "critical", "no #! line that names a program", "sed -i")["results"][:1]
     assert os.system(result["remedy"].partition(": ")[2]) == 0
     doctor.finds("hooks", "ok")
 
@@ -85,6 +90,10 @@ def test_the_iu_script_is_told_from_ours_though_it_has_our_name(doctor, iu):
     doctor.finds("hooks", "critical", f"{iu}, which clears the driver's records before", "take it out")
     doctor.slurm(Epilog=doctor.script("site", f"{doctor.host.front}\n{iu}"))
     doctor.finds("hooks", "warning", f"Indiana University's script, {iu}", "take it out")
+    plain = iu.rename(iu.with_name("gpu.py"))
+    plain.chmod(0o644)
+    doctor.slurm(Epilog=doctor.script("site", f"python3 {plain}\n{doctor.host.front}"))
+    doctor.finds("hooks", "critical", f"{plain}, which clears", "take it out")
 
 
 @pytest.mark.parametrize(
@@ -96,11 +105,13 @@ def test_the_iu_script_is_told_from_ours_though_it_has_our_name(doctor, iu):
         "run-parts {directory}/hooks.d",
         "for one in {directory}/hooks.d/*; do $one; done",
         "{directory}/hooks.d/50-gpu",
+        ". {directory}/common.sh",
     ],
 )
 def test_a_sites_script_that_calls_ours_counts(doctor, text):
     (doctor.directory / "hooks.d").mkdir()
     (doctor.directory / "hooks.d/50-gpu").symlink_to(doctor.host.front)
+    (doctor.directory / "common.sh").write_text(f"{doctor.host.front}\n")
     text = text.format(bin=doctor.host.front.parent, directory=doctor.directory)
     doctor.slurm(Epilog=doctor.script("bin/site", f"# nvidia-smi -caa\n{text}\nnvidia-smi -caa"))
     assert [check["status"] for check in doctor.checks("hooks,hook_order").values()] == ["ok", "ok"]
@@ -114,6 +125,11 @@ def test_a_call_that_is_commented_out_or_leads_nowhere_does_not_count(doctor):
     assert "calls /gone/record_gpu_usage, which does not exist" in second["message"]
 
 
+def test_a_call_through_a_variable_is_neither_taken_for_ours_nor_critical(doctor):
+    doctor.slurm(Epilog=doctor.script("site", "$TOOLS/record_gpu_usage"))
+    doctor.finds("hooks", "unknown", "cannot be found from here", "by its whole path")
+
+
 def test_the_hook_that_install_writes_counts_until_it_is_uninstalled(doctor):
     def apply(step, *arguments):
         plan = Plan()
@@ -122,7 +138,7 @@ def test_the_hook_that_install_writes_counts_until_it_is_uninstalled(doctor):
             change.make()
 
     commands = doctor.host.front.parent.rename(doctor.directory / "my bin")
-    doctor.slurm(Prolog=f"{doctor.directory}{hook.PATH}", Epilog=f"{doctor.directory}{hook.PATH}")
+    doctor.slurm(Prolog=f"{doctor.directory}{INSTALLED}", Epilog=f"{doctor.directory}{INSTALLED}")
     apply(hook.set_up, str(commands))
     doctor.finds("hooks", "ok", f"{commands}/record_gpu_usage")
     apply(hook.take_down)
@@ -141,11 +157,11 @@ def test_ours_belongs_last_among_prologs_and_first_among_epilogs(doctor):
     doctor.finds("hook_order", "warning", f"{site} runs before our Epilog", "the first Epilog= line")
 
 
-@pytest.mark.parametrize(("key", "name"), [("Epilog", "10-gpu"), ("Prolog", "90-gpu")])
+@pytest.mark.parametrize(("key", "name"), [("Epilog", "00-a.sh"), ("Prolog", "90-gpu.sh")])
 def test_a_glob_runs_in_reverse_and_the_remedy_mends_its_order(doctor, key, name):
-    site = doctor.script("hooks.d/50-site", "true")
+    site = doctor.script("hooks.d/00-clean.sh", "true")
     site.with_name(name).symlink_to(doctor.host.front)
-    doctor.slurm(**{key: site.with_name("*")})
+    doctor.slurm(**{key: site.with_name("*.sh")})
     [result] = doctor.finds("hook_order", "warning", f"{site} runs", f"mv {site.with_name(name)} ")["results"]
     assert os.system(result["remedy"]) == 0
     doctor.finds("hook_order", "ok")
@@ -178,8 +194,8 @@ def test_run_in_job_needs_something_else_to_flush(doctor):
 
 
 def test_alloc_is_advised_for_a_time_when_no_job_runs(doctor):
-    doctor.slurm(PrologFlags="Serial")
-    remedy = f"while no job runs: in {doctor.slurm_conf}, set PrologFlags=Serial,Alloc"
+    doctor.slurm(PrologFlags="DeferBatch")
+    remedy = f"while no job runs: in {doctor.slurm_conf}, set PrologFlags=DeferBatch,Alloc"
     doctor.finds("prolog_flags", "ok", "energy counts only from a node's first step", remedy)
     doctor.slurm(PrologFlags="x11,contain")
     doctor.finds("prolog_flags", "ok")

@@ -1,5 +1,6 @@
 """What `gpu-accounting install` does to a node image."""
 
+import errno
 import os
 import re
 import shutil
@@ -9,7 +10,11 @@ import sysconfig
 
 import pytest
 
-from gpu_accounting.admin.install import units
+from gpu_accounting import files
+from gpu_accounting.admin import slurm, system
+from gpu_accounting.admin.install import configuration, units
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
 
 from .support.host import BIN
@@ -160,7 +165,9 @@ def test_an_images_paths_do_not_come_from_the_host_that_builds_it(image, monkeyp
     monkeypatch.setenv("GPU_ACCOUNTING_CONFIG", "/elsewhere.conf")
     (tmp_path / "hosts.conf").write_text("Epilog=/of/the/host\n")
     image.write("/etc/slurm/slurm.conf", f"ClusterName=lab\nInclude {tmp_path}/hosts.conf\n")
-    assert "/of/the/host" not in image.install()
+    image.write(f"{tmp_path}/hosts.conf", "Epilog=/of/the/image\n")
+    output = image.install()
+    assert ("/of/the/host" in output, "/of/the/image" in output) == (False, True)
     assert (image / CONFIG).exists()
     shutil.rmtree(image / "/usr")
     assert "The image has no gpu-accounting" in image.install()
@@ -177,6 +184,52 @@ def test_the_iu_configuration_stays_as_it_is_but_for_its_mode(image):
     assert ((image / CONFIG).read_bytes(), image.mode(CONFIG)) == (saved, 0o600)
     assert "it was 0644" in output and "Every user could read the password" in output
     assert "ON `slurmDB`.`lab_job_table` TO 'foo'@'%'" in output and "s3cret" not in output
+
+
+def planned(directory, text=None):
+    """The configuration and the plan for a host, and not an image, whose files are all in this directory."""
+    path, plan = directory / "record_gpu_usage.conf", Plan()
+    if text:
+        path.write_text(f"{text}[NODE]\nstate_dir = {directory}/state\n")
+        path.chmod(0o644)
+    site = slurm.read(Tree(), {"SLURM_CONF": str(directory / "slurm.conf")})
+    return configuration.set_up(site, str(path), configuration.Wishes(), plan), plan
+
+
+@pytest.mark.parametrize(("option", "closed"), [("root_squash", False), ("no_root_squash", True)])
+def test_a_configuration_that_nodes_read_as_nobody_stays_readable(tmp_path, monkeypatch, option, closed):
+    monkeypatch.setattr(system, "EXPORTS", tmp_path / "etab")
+    system.EXPORTS.write_text(f"{tmp_path.parent}\t10.0.0.0/8(ro,sync,{option},no_all_squash)\n")
+    _, plan = planned(tmp_path, IU_CONFIG)
+    assert any("mode 0600" in change.words for change in plan.changes) == closed
+    assert any("shared over the network" in note for note in plan.notes) != closed
+
+
+@pytest.mark.parametrize(("server", "logs_in"), [("elsewhere", False), (os.uname().nodename, True)])
+def test_a_copy_of_slurmdbds_file_does_not_make_a_node_its_host(tmp_path, monkeypatch, server, logs_in):
+    monkeypatch.setattr(system, "PROC", tmp_path)
+    (tmp_path / "slurmdbd.conf").write_text("DbdHost=localhost\n")
+    (tmp_path / "slurm.conf").write_text(f"AccountingStorageHost={server}\n")
+    assert bool(planned(tmp_path)[0].database) == logs_in
+
+
+def test_a_password_that_strayed_is_not_shown(image):
+    image.write(CONFIG, f"{IU_CONFIG}port = 3306 password=hunter2\nhunter2=x\n", 0o600)
+    output = image.install()
+    assert "port is not a port number" in " ".join(output.split()) and "hunter2" not in output
+
+
+def test_a_node_whose_configuration_cannot_be_written_still_gets_the_hook(image, mocker):
+    write = files.write
+
+    def unless_read_only(path, *more, **options):
+        if path.endswith(CONFIG):
+            raise OSError(errno.EROFS, "Read-only file system", path)
+        write(path, *more, **options)
+
+    mocker.patch.object(files, "write", unless_read_only)
+    image.install(expect=3)
+    assert image.mode(HOOK) == 0o755
 
 
 def test_only_the_empty_configuration_that_install_wrote_gives_way_to_another(image, tmp_path):

@@ -49,6 +49,8 @@ def advised(image, version, conf, files=()):
         ("24.11", "Epilog=record_gpu_usage\nEpilog=/e", {},
          ["Epilog=record_gpu_usage", "Epilog=/e"], [PROLOG, EPILOG, "Epilog=/e"]),
         ("24.11", "Epilog=/e/*", {"/e/gpu": IU}, ["Epilog=/e/*"], [PROLOG, EPILOG]),
+        # A glob of scripts that only the nodes have.
+        ("24.11", f"{PROLOG}\nEpilog=/e/*\n{EPILOG}", {}, ["Epilog=/e/*", EPILOG], [EPILOG, "Epilog=/e/*"]),
     ],
 )  # fmt: skip
 def test_the_lines_put_ours_last_among_prologs_and_first_among_epilogs(image, version, conf, files, out, put):

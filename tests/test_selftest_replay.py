@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gpu_accounting.admin.selftest import checks, job, recording, slurm, view, workers
+from gpu_accounting.admin.selftest import allocation, checks, job, recording, view, workers
 from gpu_accounting.cli import selftest, shell
 from gpu_accounting.core import config
+from gpu_accounting.formats import scontrol
 from gpu_accounting.report.sources import Source
 
 DIRECTORY = Path(__file__).with_name("fixtures") / "selftest"
@@ -142,7 +143,16 @@ def test_time_that_kernels_share_is_divided_between_them():
     ],
 )
 def test_slurms_lists_of_gres_are_read(gres, held):
-    assert slurm.parse_held(gres) == held
+    assert allocation.held(scontrol.read_nodes(f"NodeName=n1 GresUsed={gres}")[0].used) == held
+
+
+def test_without_scontrol_on_path_a_node_that_runs_jobs_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(allocation.system, "PROC", tmp_path)
+    assert allocation.why_taken(None, []) is None
+    (tmp_path / "9").mkdir()
+    (tmp_path / "9/status").write_text("Name:\tslurmstepd\nUid:\t0\t0\nNSpid:\t9\n")
+    assert "jobs run here" in allocation.why_taken(None, [])
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,11 @@ from harness.cluster import Cluster
 from harness.standin import Gpu, loads
 
 from gpu_accounting import __version__
+from gpu_accounting.admin.tree import Tree
 from packager.runtime import removal
 
 from .support.host import wait_until
+from .support.image import HOOK, Image
 from .support.jobs import drained, reported
 from .support.scratch import ScratchRoot
 from .support.server import PROJECT
@@ -53,7 +55,8 @@ def root(request, deb, rpm, can_run_cluster, tmp_path_factory):
 
 
 def test_a_site_keeps_its_files_and_its_records_from_installation_to_removal(root, newer, node, tmp_path):
-    theirs = {CONFIG: "[DATABASE]\nhost = theirs\n", "/usr/bin/record_gpu_usage": "#!/bin/sh\n# theirs\n"}
+    scripts = dict.fromkeys([removal.FRONT, "/usr/bin/gpu2csv"], "#!/bin/sh\n# theirs\n")
+    theirs = {CONFIG: "[DATABASE]\nhost = theirs\n", **scripts}
     for name, text in theirs.items():
         root.path(name).write_text(text)
     listing = "find /usr/bin /usr/lib /usr/share -maxdepth 3 -iname '*gpu*'; find /etc/slurm"
@@ -104,9 +107,9 @@ def test_a_site_keeps_its_files_and_its_records_from_installation_to_removal(roo
     root.path("/etc/slurm/slurm.conf").write_text("Epilog=/usr/bin/record_gpu_usage\n")
     assert "still run by Epilog=/usr/bin/record_gpu_usage in /etc/slurm/slurm.conf" in root.remove()
     after = set(root.run(listing).split())
-    assert after ^ before == {"/etc/slurm/slurm.conf", removal.FRONT, f"{removal.FRONT}.orig"}
+    assert after ^ before == {"/etc/slurm/slurm.conf", *scripts, *(f"{name}.orig" for name in scripts)}
     assert root.path(CONFIG).read_text() == theirs[CONFIG]
-    assert root.path(f"{removal.FRONT}.orig").read_text() == theirs[removal.FRONT]
+    assert {name: root.path(f"{name}.orig").read_text() for name in scripts} == scripts
 
 
 def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_node(
@@ -157,22 +160,20 @@ def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_n
         ("Epilog=site.sh", "# /usr/bin/record_gpu_usage", False),
         ("Epilog=site.sh", "/opt/iu/bin/record_gpu_usage", False),
         ("Epilog=site.sh", "cat /etc/slurm/record_gpu_usage.conf", False),
+        ("Epilog=site.sh", "/etc/slurm/inner.sh", True),
+        ("Epilog=site.sh", HOOK, False),
         ("Epilog=link-to-installs", "", False),
         ("Epilog={here}/absent", "", False),
     ],
 )
-def test_removal_finds_the_hook_however_slurm_reaches_it(tmp_path, monkeypatch, capsys, line, script, found):
-    front = tmp_path / "record_gpu_usage"
-    front.touch()
-    (tmp_path / "hooks.d").mkdir()
-    (tmp_path / "hooks.d/50-gpu").symlink_to(front)
-    (tmp_path / "etc").mkdir()
-    (tmp_path / "etc/record_gpu_usage").write_text("#!/bin/sh\n/usr/bin/record_gpu_usage\nexit 0\n")
-    (tmp_path / "link-to-installs").symlink_to("etc/record_gpu_usage")
-    (tmp_path / "site.sh").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "more.conf").write_text(f"Prolog={front}\n")
-    (tmp_path / "slurm.conf").write_text(line.format(front=front, here=tmp_path))
-    monkeypatch.setattr(removal, "FRONT", str(front))
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    removal.main()
-    assert (f"in {tmp_path}/slurm.conf" in capsys.readouterr().err) == found
+def test_removal_finds_the_hook_however_slurm_reaches_it(tmp_path, monkeypatch, capfd, line, script, found):
+    image = Image(tmp_path, monkeypatch, capfd)
+    image.install("--hook-only")
+    image.write("/etc/slurm/site.sh", f"#!/bin/sh\n{script}\n", 0o755)
+    image.write("/etc/slurm/inner.sh", f"#!/bin/sh\n{removal.FRONT}\n", 0o755)
+    image.write("/etc/slurm/more.conf", f"Prolog={removal.FRONT}\n")
+    image.write("/etc/slurm/slurm.conf", line.format(front=removal.FRONT, here="/etc/slurm"))
+    (image / "/etc/slurm/hooks.d").mkdir()
+    (image / "/etc/slurm/hooks.d/50-gpu").symlink_to(removal.FRONT)
+    (image / "/etc/slurm/link-to-installs").symlink_to(HOOK)
+    assert len(removal.lines_that_run_us(Tree(tmp_path), {})) == found

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpu_accounting.core import hostlist
+from gpu_accounting.core import config, hostlist
+
+CONFIGLESS = "/run/slurm/conf/slurm.conf"  # a link into slurmd's cache
+
+# From a path of the booted node to the file here, which differ in an image.
+Resolver = Callable[[str], "str | os.PathLike[str]"]
 
 _PAIR = re.compile(r'(?<!\S)([\w.]+)\s*=\s*(?:"([^"]*)"|(\S+))')
 _INCLUDE = re.compile(r"include\s+(\S+)", re.IGNORECASE)
@@ -26,23 +31,31 @@ class Resource(NamedTuple):
     link: int | None  # the position that Links= gives it
 
 
-def read(path: str) -> Iterator[dict[str, str]]:
+def locate(environment: Mapping[str, str], real: Resolver = str) -> str:
+    """Under configless Slurm only hooks and jobs are told where slurmd keeps its copy of slurm.conf."""
+    path = os.path.abspath(config.slurm_conf(environment))
+    if environment.get("SLURM_CONF") or os.path.exists(real(path)) or not os.path.exists(real(CONFIGLESS)):
+        return path
+    return CONFIGLESS
+
+
+def read(path: str, real: Resolver = str) -> Iterator[dict[str, str]]:
     """The pairs of each line, with keys in lower case and includes followed. An unreadable file is empty."""
     cluster = ""
 
     def follow(file: str, parents: tuple[str, ...]) -> Iterator[dict[str, str]]:
         nonlocal cluster
-        for line in _lines(file):
+        for line in _lines(real(file)):
             if include := _INCLUDE.match(line):
                 # Slurm looks beside slurm.conf however deep the include is, and skips a glob.
                 target = os.path.join(os.path.dirname(path), include[1].replace("%c", cluster.lower()))
-                if "*" not in include[1] and (real := os.path.realpath(target)) not in parents:
-                    yield from follow(target, (*parents, real))
+                if "*" not in include[1] and (found := os.path.realpath(real(target))) not in parents:
+                    yield from follow(target, (*parents, found))
             elif pairs := {key.lower(): quoted or bare for key, quoted, bare in _PAIR.findall(line)}:
                 cluster = pairs.get("clustername", cluster)
                 yield pairs
 
-    return follow(path, (os.path.realpath(path),))
+    return follow(path, (os.path.realpath(real(path)),))
 
 
 def settings(path: str, node: str = "") -> dict[str, str]:
@@ -117,7 +130,7 @@ def _names(nodes: str, node: str) -> bool:
         return False
 
 
-def _lines(path: str) -> Iterator[str]:
+def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
     try:
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             text = file.read().replace("\0", "")

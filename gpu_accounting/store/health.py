@@ -94,6 +94,9 @@ class Health:
     def may_comment(self) -> bool:
         return "UPDATE" in self._columns(self.job_table).get("admin_comment", ())
 
+    def may_add_jobs(self) -> bool:
+        return "INSERT" in self._columns(self.job_table).get("id_job", ())
+
     def is_read_only(self) -> bool:
         return str(self._database.execute("SELECT @@global.read_only").scalar_one()) not in ("0", "OFF")
 
@@ -109,7 +112,7 @@ class Health:
         return self._database.has_snapshot_isolation()
 
     def ledger_versions(self) -> tuple[int, int]:
-        """The ledger's, or 0 if none is in sight, and this release's. Raises LedgerVersionError if later."""
+        """The ledger's, or 0 if none is in sight, and this release's. Raises NewerFormatError if later."""
         return schema.version(self._database), len(schema.STEPS)
 
     def sees_ledger(self) -> bool:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
-import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-from gpu_accounting.admin.install import hook
+from gpu_accounting.admin import scripts, slurm
+from gpu_accounting.admin.scripts import HOOKS, INSTALLED
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
 from gpu_accounting.node import slurmconf
 
 FRONT = "/usr/bin/record_gpu_usage"
 _UNITS = "/etc/systemd/system"
-_CONFIGLESS = "/run/slurm/conf/slurm.conf"
-# Our path, or the bare name, outside a comment.
-_CALL = re.compile(rb"(?m)^[^#\n]*(?<![\w./-])((/usr)?/bin/)?record_gpu_usage(?![\w.-])")
 
 
 def main() -> int:
-    files = dict.fromkeys([configs.slurm_conf(os.environ), configs.slurm_conf({}), _CONFIGLESS])
-    uses = [f"{line} in {file}" for file in files for line in _lines_that_run_us(file)]
+    uses = lines_that_run_us(Tree(), os.environ)
     if uses and _slurmd_runs():
         _say(
             f"not removed, since the next job could drain this node: {FRONT} is run by {'; '.join(uses)}."
@@ -34,8 +31,8 @@ def main() -> int:
             f"{FRONT} is going, but is still run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks before slurmd starts on this host, or the first job drains it."
         )
-    elif os.path.exists(hook.PATH):
-        _say(f"{hook.PATH} stays for as long as slurm.conf may name it. It exits 0, and records nothing.")
+    elif os.path.exists(INSTALLED):
+        _say(f"{INSTALLED} stays for as long as slurm.conf may name it. It exits 0, and records nothing.")
     elif _slurmd_runs():
         _say(f"if slurmd read its configuration while that named {FRONT}, run `scontrol reconfigure` now.")
     if units := sorted(path.name for path in Path(_UNITS).glob("gpu-accounting-*") if path.is_file()):
@@ -46,26 +43,19 @@ def main() -> int:
     return 0
 
 
-def _lines_that_run_us(file: str) -> list[str]:
-    return [
-        f"{key.capitalize()}={pairs[key]}"
-        for pairs in slurmconf.read(file)
-        for key in ("prolog", "epilog")
-        # Under configless Slurm a relative name is a script beside slurm.conf.
-        if key in pairs and any(map(_runs_us, glob.glob(os.path.join(os.path.dirname(file), pairs[key]))))
-    ]
-
-
-def _runs_us(script: str) -> bool:
-    """Whether it is our front, a link to it, or a script of the site's that calls it."""
-    real = Path(os.path.realpath(script))
-    if real.name == "record_gpu_usage":
-        # Another of that name is the IU script, another installation's, or install's, which can do without.
-        return str(real) == os.path.realpath(FRONT)
-    try:
-        return bool(_CALL.search(real.read_bytes()))
-    except OSError:
-        return False
+def lines_that_run_us(tree: Tree, environment: Mapping[str, str]) -> list[str]:
+    """In every slurm.conf that slurmd may have read. The hook that install wrote can do without the front."""
+    files = dict.fromkeys([configs.slurm_conf(environment), configs.slurm_conf({}), slurmconf.CONFIGLESS])
+    sites = [slurm.read(tree, {"SLURM_CONF": file}) for file in files if tree.real(file).exists()]
+    lines = (
+        f"{hook}={script.pattern} in {site.path}"
+        for site in sites or [slurm.read(tree, {})]
+        for hook in HOOKS
+        for script in scripts.scripts(site, hook)
+        for call in script.calls
+        if tree.real(call.path) == tree.real(FRONT) and tree.real(call.caller or "/") != tree.real(INSTALLED)
+    )
+    return list(dict.fromkeys(lines))
 
 
 def _slurmd_runs() -> bool:

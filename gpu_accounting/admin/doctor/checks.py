@@ -20,8 +20,8 @@ from gpu_accounting.admin.doctor import (
     slurm,
 )
 from gpu_accounting.admin.doctor import host as hosts
+from gpu_accounting.admin.doctor.children import Child, each_as_it_ends
 from gpu_accounting.admin.doctor.host import Host
-from gpu_accounting.admin.doctor.isolation import Child, each_as_it_ends
 from gpu_accounting.admin.doctor.results import Check, Figure, Result, Results, SkipError, Status, unknown
 from gpu_accounting.core.errors import GpuAccountingError
 

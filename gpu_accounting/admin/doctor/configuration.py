@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
-import re
-
+from gpu_accounting.admin import secrecy
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
 from gpu_accounting.core import site
-from gpu_accounting.core.config import DatabaseConfig
 
 
 def config(host: Host) -> Results:
     own = host.config
-    for problem in site.load(own.path, host.slurm_conf).problems:
+    for problem in site.load(own.path, host.slurm.path).problems:
         yield warning(problem, "mend that line; docs/configuration.md lists the keys")
     if isinstance(own.unreadable, FileNotFoundError) and not host.options.config_path:
         if host.has_gpus is False:
@@ -27,25 +24,17 @@ def config(host: Host) -> Results:
         remedy = "sudo gpu-accounting doctor" if denied else "name the configuration with --config"
         yield unknown(f"{own.why_no_database}, so what depends on it is not checked", remedy)
         return
-    for problem in own.problems:
-        yield warning(_without_secrets(problem), f"edit {own.path}; docs/configuration.md lists the keys")
+    for problem in secrecy.problems(own):
+        yield warning(problem, f"edit {own.path}; docs/configuration.md lists the keys")
     if host.has_gpus is not False and not own.database and not own.forward_dir:
         yield warning(
             f"{own.path} has neither [DATABASE] nor forward_dir, so records only wait in {own.state_dir}",
             f"add one of them to {own.path}",
         )
-    cluster = host.slurm.get("ClusterName") if host.slurm else ""
+    cluster = host.slurm.value("ClusterName")
     if cluster and own.cluster and own.cluster.lower() != cluster.lower():
         yield warning(
             f"[CLUSTER] name is {own.cluster} and Slurm's is {cluster}, so reports look in the wrong table",
             f"set name = {cluster} in {own.path}",
         )
     yield ok(own.path)
-
-
-def _without_secrets(problem: str) -> str:
-    """A password can stray into a value, or onto a line of its own, where its start reads as a key."""
-    key = re.search(r"\[DATABASE\] (\S+) is not a known key$", problem)
-    if key and not difflib.get_close_matches(key[1], DatabaseConfig._fields, cutoff=0.75):
-        return problem.replace(key[0], "[DATABASE] has a key that is not known")
-    return re.sub(r"(\[DATABASE\] \w+) = .* is not ", r"\1 is not ", problem)

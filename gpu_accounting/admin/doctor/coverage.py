@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_accounting.admin.doctor.database import connected
 from gpu_accounting.admin.doctor.host import Host, once
-from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, counted, critical, ok, warning
+from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
 from gpu_accounting.core import hostlist, notes
 from gpu_accounting.core.errors import SourceError
-from gpu_accounting.report import units
+from gpu_accounting.report import units, words
 
 if TYPE_CHECKING:
     from gpu_accounting.store.arrivals import Arrival
@@ -85,7 +85,7 @@ def _read(host: Host, health: Health) -> _Owed:
 
 
 def _last_change(host: Host) -> float:
-    slurm_files = glob.glob(os.path.join(glob.escape(os.path.dirname(host.slurm_conf)), "*.conf"))
+    slurm_files = glob.glob(os.path.join(glob.escape(os.path.dirname(host.slurm.path)), "*.conf"))
     times = []
     for path in [host.config.path, *slurm_files]:
         with contextlib.suppress(OSError):
@@ -106,7 +106,7 @@ def coverage(host: Host) -> Results:
     yield Figure("recent_recorded_runs", "Those of them that have a record.", len(runs) - len(lacking))
     share = 1 - len(lacking) / len(runs)
     found = (
-        f"{len(runs) - len(lacking):,} of {counted(len(runs), 'GPU run')} since {units.moment(since)}"
+        f"{len(runs) - len(lacking):,} of {words.count(len(runs), 'GPU run')} since {units.moment(since)}"
         f" have a record ({(len(runs) - len(lacking)) * 100 // len(runs)} %)"
     )
     if lacking:
@@ -120,8 +120,8 @@ def coverage(host: Host) -> Results:
     if len(blind) > len(runs) * (1 - _ENOUGH):
         causes = ", ".join(sorted(_BLIND & frozenset().union(*(run.notes for run in blind))))
         yield warning(
-            f"the records of {len(blind):,} of {counted(len(runs), 'GPU run')} leave use unknown ({causes});"
-            f" the latest is job {blind[-1].job}",
+            f"the records of {len(blind):,} of {words.count(len(runs), 'GPU run')} leave use unknown"
+            f" ({causes}); the latest is job {blind[-1].job}",
             _look_at(blind[-1].reported),
         )
     yield ok(found)
@@ -142,4 +142,4 @@ def silent_nodes(host: Host) -> Results:
             f"{hostlist.fold(unheard)} had a GPU run since {units.moment(since)}, and sent no record",
             _look_at(unheard),
         )
-    yield ok(f"{counted(len(heard), 'node')} had GPU runs, and none has fallen silent")
+    yield ok(f"{words.count(len(heard), 'node')} had GPU runs, and none has fallen silent")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
 from gpu_accounting.admin.install import package
@@ -29,7 +29,7 @@ def _connected(host: Host) -> Health:
         raise SkipError("this host has no [DATABASE]")
     from gpu_accounting.store import health
 
-    cluster = (host.slurm.get("ClusterName") if host.slurm else "") or config.cluster
+    cluster = host.slurm.value("ClusterName") or config.cluster
     return host.opened.enter_context(health.examine(config, cluster))
 
 
@@ -99,9 +99,11 @@ def grants(host: Host) -> Results:
         if not health.can_read(table):
             yield warning(f"this login cannot read {table}, so {loss}", health.grant("SELECT", table))
     if host.has_gpus is not False and not health.connection_limit():
+        remedy = f"ALTER USER {health.account} WITH MAX_USER_CONNECTIONS 20;"
+        if health.may_add_jobs():  # a cap on slurmdbd's own login would make it refuse sacct
+            remedy = f"this may be slurmdbd's login: put a new one in {host.config.path}, and run install"
         yield warning(
-            "this login has no cap on connections, so nodes that end together can crowd slurmdbd out",
-            f"ALTER USER {health.account} WITH MAX_USER_CONNECTIONS 20;",
+            "this login has no cap on connections, so nodes that end together can crowd slurmdbd out", remedy
         )
     yield ok("this login can deliver records")
 
@@ -179,5 +181,5 @@ def _has_commit_delay(host: Host) -> bool | None:
     """What slurmdbd runs with, or else what its file says."""
     settings = dict(system.pairs(system.ask("sacctmgr", "show", "config")))
     if "commitdelay" not in settings:
-        settings = slurmconf.settings(os.path.join(os.path.dirname(host.slurm_conf), "slurmdbd.conf"))
+        settings = slurmconf.settings(os.path.join(os.path.dirname(host.slurm.path), "slurmdbd.conf"))
     return settings.get("commitdelay", "0").lower() not in ("0", "no") if settings else None

@@ -9,12 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import (
     Results,
     SkipError,
-    counted,
     critical,
     ok,
     unknown,
@@ -26,6 +25,7 @@ from gpu_accounting.node import namespace as namespaces
 from gpu_accounting.node.gres import Card, Layout, Placement
 from gpu_accounting.node.probe import STUCK_LIMIT
 from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.report import words
 
 _PATIENCE = 0.6  # the share of the time left that the driver gets
 _NO_GPUS = re.compile(r"lists no GPU|\(code (9|12)\)")  # or no driver, or no library
@@ -77,9 +77,9 @@ def _driver(host: Host) -> _Driver:
 
 @once
 def _placements(host: Host) -> dict[int, Placement]:
-    layout = Layout.read(host.slurm_conf, host.name)
+    layout = Layout.read(host.slurm.path, host.name)
     cards = _driver(host).cards
-    old = host.slurm is not None and any(card.mig for card in cards) and host.slurm.is_before(23, 2)
+    old = any(card.mig for card in cards) and host.slurm.is_before(23, 2)
     numbers = layout.whole_gpus
     return dict(zip(numbers, layout.place(numbers, cards, before_23_02=old)))
 
@@ -122,7 +122,7 @@ def driver(host: Host) -> Results:
         elif notes.NVML_ERROR in snapshot.notes:
             level = critical if snapshot.processes is None and not card.mig else warning
             yield level(f"GPU {card.index} fails: {snapshot.problem}", _RESET)
-    yield ok(f"version {found.version or 'unknown'}, with {counted(len(found.cards), 'GPU')}")
+    yield ok(f"version {found.version or 'unknown'}, with {words.count(len(found.cards), 'GPU')}")
 
 
 def accounting(host: Host) -> Results:
@@ -141,13 +141,13 @@ def accounting(host: Host) -> Results:
             )
     if not whole:
         raise SkipError("every GPU is in MIG mode")
-    words, numbers = _named(off)
+    names, numbers = _named(off)
     if off and not host.need_config().enable_accounting:
         yield critical(
-            f"it is off on {words}, and enable_accounting = no leaves it so: jobs' use is lost",
+            f"it is off on {names}, and enable_accounting = no leaves it so: jobs' use is lost",
             f"nvidia-smi -i {numbers} -am 1  # at every boot",
         )
-    yield ok(f"off on {words} until a hook switches it on" if off else f"on for {_named(on)[0]}")
+    yield ok(f"off on {names} until a hook switches it on" if off else f"on for {_named(on)[0]}")
 
 
 def persistence(host: Host) -> Results:
@@ -158,8 +158,8 @@ def persistence(host: Host) -> Results:
             f"nvidia-smi -i {_named(off)[1]} -pm 1; systemctl enable --now nvidia-persistenced",
         )
     if unread := [index for index, mode in modes.items() if mode is None]:
-        words, numbers = _named(unread)
-        yield unknown(f"the driver does not give the mode of {words}", f"nvidia-smi -i {numbers} -q")
+        names, numbers = _named(unread)
+        yield unknown(f"the driver does not give the mode of {names}", f"nvidia-smi -i {numbers} -q")
     yield ok(f"on for {_named(modes)[0]}")
 
 
@@ -177,7 +177,7 @@ def mig(host: Host) -> Results:
 def pid_namespace(host: Host) -> Results:
     _answered(host)
     version = _driver(host).version
-    depths = system.slurmd_depths()
+    depths = system.depths("slurmd")
     whose = "slurmd" if depths else "this process, which stands for slurmd,"
     if namespaces.own() == namespaces.HOST and not min(depths, default=0):
         yield ok(f"{whose} is in the host's PID namespace")
@@ -204,7 +204,7 @@ def gres(host: Host) -> Results:
         placed = {n: one for n, one in placements.items() if one.index is not None}
         if {card.index for card in _managed(host) if not card.mig} <= {one.index for one in placed.values()}:
             placements = placed
-    directory = os.path.dirname(host.slurm_conf)
+    directory = os.path.dirname(host.slurm.path)
     for reason in dict.fromkeys(one.reason for one in placements.values() if one.index is None):
         numbers = ", ".join(str(n) for n, one in placements.items() if one == (None, reason))
         yield critical(

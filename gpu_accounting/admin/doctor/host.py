@@ -7,20 +7,18 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin import slurm as slurms
+from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.results import SkipError
-from gpu_accounting.admin.install import site
-from gpu_accounting.admin.install.tree import Tree
+from gpu_accounting.admin.slurm import Slurm
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
 from gpu_accounting.core import hostlist
 from gpu_accounting.core.config import Config
 from gpu_accounting.node import slurmconf
 from gpu_accounting.node.gres import Layout
-
-CONFIGLESS = "/run/slurm/conf/slurm.conf"  # a link into slurmd's cache
 
 T = TypeVar("T")
 
@@ -33,39 +31,10 @@ class Options(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slurm:
-    path: str  # slurm.conf, which need not exist if scontrol answered
-    lines: list[tuple[str, str]]  # the general settings in order, with keys in lower case
-
-    def get(self, key: str, default: str = "") -> str:
-        return dict(self.lines).get(key.lower(), default)
-
-    def all(self, key: str) -> list[str]:
-        return [value for name, value in self.lines if name == key.lower()]
-
-    def words(self, key: str) -> list[str]:
-        return [word for word in self.get(key).lower().split(",") if word]
-
-    def edit(self, change: str) -> str:
-        """A remedy. Under configless Slurm the file to change is not the one that we read."""
-        local = self.path != CONFIGLESS and "/conf-cache/" not in self.path and os.path.exists(self.path)
-        return f"in {self.path if local else 'slurm.conf on the controller'}, {change}; scontrol reconfigure"
-
-    def is_before(self, year: int, month: int) -> bool:
-        """A release that cannot be told is taken for a recent one."""
-        return self._release is not None and self._release < (year, month)
-
-    @cached_property
-    def _release(self) -> tuple[int, int] | None:
-        return site.version(Tree(), None)
-
-
-@dataclass(eq=False)
 class Host:
     name: str
     config: Config
-    slurm_conf: str
-    slurm: Slurm | None
+    slurm: Slurm
     is_node: bool | None  # None: it cannot be told, so it may be
     has_gpus: bool | None  # NVIDIA GPUs that Slurm hands out
     is_server: bool  # of slurmctld or slurmdbd
@@ -91,10 +60,10 @@ class Host:
 
     @property
     def runs_in_job(self) -> bool:
-        return self.slurm is not None and "runinjob" in self.slurm.words("PrologFlags")
+        return self.slurm.lists("PrologFlags", "RunInJob")
 
     def need_slurm(self) -> Slurm:
-        if self.slurm is None:
+        if not self.slurm.settings:
             raise SkipError("Slurm's configuration cannot be read")
         return self.slurm
 
@@ -131,13 +100,8 @@ def once(function: Callable[[Host], T]) -> Callable[[Host], T]:
 
 
 def describe(environment: Mapping[str, str], options: Options, until: float) -> Host:
-    path = configs.slurm_conf(environment)
-    if not environment.get("SLURM_CONF") and not os.path.exists(path) and os.path.exists(CONFIGLESS):
-        path = CONFIGLESS
-    lines = list(slurmconf.read(path))
-    general = [pair for pairs in lines if "nodename" not in pairs for pair in pairs.items()]
-    general = general or system.pairs(system.ask("scontrol", "show", "config"))
-    slurm = Slurm(path, general) if general else None
+    slurm = slurms.read(Tree(), environment)
+    path, lines = slurm.path, slurm.lines
 
     hostname = os.uname().nodename
     short = hostname.partition(".")[0]
@@ -145,19 +109,19 @@ def describe(environment: Mapping[str, str], options: Options, until: float) -> 
     listed = _listed(lines, [named] if named else [short, hostname])
     name = listed or named or short
     is_node: bool | None = (
-        bool(listed or options.node) or 0 in system.slurmd_depths() or (False if lines else None)
+        bool(listed or options.node) or 0 in system.depths("slurmd") or (False if lines else None)
     )
     has_gpus: bool | None = False if is_node is False else None
     if listed:
         gpus = slurmconf.gres_counts(slurmconf.settings(path, name).get("gres", ""), "gpu")
         has_gpus = any(gpus.values()) and Layout.read(path, name).is_nvidia
-    elif slurm and not is_node:  # a configless login node, where scontrol answered
+    elif slurm.settings and not is_node:  # a configless login node, where scontrol answered
         is_node = has_gpus = False
     keys = ("slurmctldhost", "controlmachine", "accountingstoragehost")
-    servers = {re.split(r"[.(]", value)[0] for key, value in general if key in keys} - {"localhost"}
+    servers = {re.split(r"[.(]", value)[0] for key, value in slurm.settings if key in keys} - {"localhost"}
     named_file = {"GPU_ACCOUNTING_CONFIG": options.config_path} if options.config_path else {}
     config = configs.load({**environment, **named_file})
-    return Host(name, config, path, slurm, is_node, has_gpus, short in servers, options, until)
+    return Host(name, config, slurm, is_node, has_gpus, short in servers, options, until)
 
 
 def _listed(lines: list[dict[str, str]], names: list[str]) -> str | None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from shlex import quote
 
 import gpu_accounting
-from gpu_accounting.admin.doctor import scripts
+from gpu_accounting.admin import scripts
+from gpu_accounting.admin.doctor import slurm
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
 from gpu_accounting.spool import ASIDE, DELIVERED, WAITING
@@ -59,17 +60,19 @@ def permissions(host: Host) -> Results:
 def _guard(
     path: str, status: os.stat_result, what: str, trusted: set[int], shielded: bool, strict: bool
 ) -> Results:
+    # It may be somebody's home, or a file system that jobs write to.
+    otherwise = "  # or, if others need it, move ours out of it" * stat.S_ISDIR(status.st_mode)
     if status.st_uid not in trusted:
         yield critical(
             f"{path} belongs to {_name(status.st_uid)}, who can so change {what}",
-            f"chown {'-h ' * stat.S_ISLNK(status.st_mode)}root {quote(path)}",
+            f"chown {'-h ' * stat.S_ISLNK(status.st_mode)}root {quote(path)}{otherwise}",
         )
     writable = status.st_mode & (0o022 if status.st_gid or strict else 0o002)
     if writable and not stat.S_ISLNK(status.st_mode) and not shielded:
-        sticky = status.st_mode & stat.S_ISVTX and not strict  # such as /tmp, which must stay as it is
+        sticky = status.st_mode & stat.S_ISVTX  # such as /tmp, which must stay as it is
         yield critical(
             f"other users can write to {path}, and so change {what}",
-            f"move ours out of {quote(path)}" if sticky else f"chmod go-w {quote(path)}",
+            f"move ours out of {quote(path)}" if sticky else f"chmod go-w {quote(path)}{otherwise}",
         )
 
 
@@ -93,21 +96,19 @@ def _on_the_way(target: str, links: int = _LINK_LIMIT) -> Iterator[tuple[str, os
 
 def _code(host: Host) -> Iterator[str]:
     """The hooks, and what ours starts."""
-    if host.slurm is None:
-        return
     yield from (script.path for hook in scripts.HOOKS for script in scripts.scripts(host.slurm, hook))
     package = Path(gpu_accounting.__file__).resolve().parent
-    for kind, path in dict.fromkeys(scripts.calls(host.slurm, *scripts.HOOKS)):
+    for kind, path, _ in dict.fromkeys(scripts.calls(host.slurm, *scripts.HOOKS)):
         if kind in (scripts.Kind.WRAPPER, scripts.Kind.OURS):
             yield path
-        if kind is scripts.Kind.OURS and (program := scripts.program_of(path)):
-            yield from filter(None, [program, scripts.interpreter_of(program)])
+        if kind is scripts.Kind.OURS and (program := slurm.program_of(path)):
+            yield from filter(None, [program, slurm.interpreter_of(program)])
             if package.is_relative_to(Path(program).resolve().parents[1]):  # it is this installation
                 yield from map(str, package.rglob("*.py*"))
 
 
 def _user(host: Host, key: str) -> Iterator[int]:
-    name = host.slurm.get(key).partition("(")[0] if host.slurm else ""
+    name = host.slurm.value(key).partition("(")[0]
     with contextlib.suppress(KeyError):
         yield int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
 

@@ -12,19 +12,19 @@ from shlex import quote
 from typing import NamedTuple
 
 from gpu_accounting import files, log
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
-from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, counted, critical, ok, warning
-from gpu_accounting.report import units
+from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
+from gpu_accounting.report import units, words
 from gpu_accounting.spool import ASIDE, ASIDE_LIMIT, NAME, WAITING, WAITING_LIMIT, Spool, spools
 
 LATE_SECONDS = 30 * 60  # an open step holds a record for ten minutes, and the timer takes up to seven
 _RUNAWAY_SECONDS = 7 * 86400
 _IN_TRANSIT_SECONDS = 5 * 60
 _LOG_SECONDS = 3600
+_FAILURE = re.compile(r"-hook failed|: internal error|log: cannot .* the watcher")
 _JOB_RUNS = "no end time yet"
 _LEAST_FREE_BYTES = 16 * 2**20
-_SHARED = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs")
 _NOBODY = (65534, 4294967294)
 
 
@@ -59,7 +59,7 @@ def _account(held: list[_Held], verb: str) -> str:
     kinds = [re.sub(r"\d+", "", one.reason) for one in held]
     reason = held[kinds.index(Counter(kinds).most_common(1)[0][0])].reason
     age = units.duration(held[0].age_seconds * 1000)
-    return f"{counted(len(held), 'record')} {verb} for up to {age}: {reason}"
+    return f"{words.count(len(held), 'record')} {verb} for up to {age}: {reason}"
 
 
 def spool(host: Host) -> Results:
@@ -86,7 +86,7 @@ def spool(host: Host) -> Results:
             "gpu-accounting flush --status; mend the cause; gpu-accounting flush --retry",
         )
     yield ok(
-        f"{counted(len(waiting), 'record')} waiting, none for too long" if waiting else "no record waits"
+        f"{words.count(len(waiting), 'record')} waiting, none for too long" if waiting else "no record waits"
     )
 
 
@@ -109,7 +109,7 @@ def state_dir(host: Host) -> Results:
         yield warning(
             f"the disk of {directory} is all but full", f"df -h {quote(place)}; df -i {quote(place)}"
         )
-    if (kind := system.file_system(directory)) in _SHARED:
+    if (kind := system.file_system(directory)) in system.NETWORK_FILE_SYSTEMS:
         yield warning(f"{directory} is on {kind}, so every hook waits for the network", move)
     yield ok(directory if place == directory else f"{directory} will be made by the first hook")
 
@@ -120,7 +120,7 @@ def reboot(host: Host) -> Results:
     at_stake = [one for one in _held(host) if in_memory or one.directory == overflow.directory]
     yield Figure("records_in_memory", "Undelivered records that a reboot would lose.", len(at_stake))
     where = own.directory if in_memory else overflow.directory
-    loss = f"{where} is in memory, so a reboot now loses {counted(len(at_stake), 'record')}"
+    loss = f"{where} is in memory, so a reboot now loses {words.count(len(at_stake), 'record')}"
     if any(one.age_seconds > _IN_TRANSIT_SECONDS or one.shelf == ASIDE for one in at_stake):
         yield warning(loss, f"gpu-accounting flush; if any are left, copy {quote(where)} before a reboot")
     yield ok(loss if in_memory or at_stake else "the spool is on disk, and outlives a reboot")
@@ -134,11 +134,12 @@ def hook_log(host: Host) -> Results:
             stamp, _, message = line.partition(" ")
             with contextlib.suppress(ValueError):
                 age_seconds = time.time() - datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
-                if age_seconds < _LOG_SECONDS and re.search(r"-hook failed|: internal error", message):
+                if age_seconds < _LOG_SECONDS and _FAILURE.search(message):
                     failures.append(message)
     if failures:
         yield warning(
-            f"{counted(len(failures), 'hook')} failed in the last hour; the latest was {failures[-1][:300]}",
+            f"{words.count(len(failures), 'hook')} failed in the last hour;"
+            f" the latest was {failures[-1][:300]}",
             f"tail {quote(path)}",
         )
     yield ok("no hook has logged a failure in the last hour")
@@ -155,11 +156,15 @@ def forward_dir(host: Host) -> Results:
         )
         return
     status = os.stat(directory)
+    unless_needed = "  # or, if others need it, name a directory of its own as forward_dir"
     if status.st_mode & 0o022:
-        yield warning(f"other users can write to {directory}, {stay}", f"chmod go-w {quote(directory)}")
+        remedy = f"chmod go-w {quote(directory)}{unless_needed}"
+        yield warning(f"other users can write to {directory}, {stay}", remedy)
     # An NFS server may map root to another user. Which, a flush learns by making a file.
     if status.st_uid not in (0, os.geteuid(), *_NOBODY):
-        yield warning(f"{directory} belongs to another user, {stay}", f"chown root {quote(directory)}")
+        yield warning(
+            f"{directory} belongs to another user, {stay}", f"chown root {quote(directory)}{unless_needed}"
+        )
     if not os.geteuid() and not os.access(directory, os.W_OK):
         yield warning(f"root cannot write to {directory}, {stay}", "export and mount it for writing by root")
         return
@@ -169,7 +174,7 @@ def forward_dir(host: Host) -> Results:
             if re.fullmatch(NAME, name):
                 ages.append(time.time() - os.lstat(os.path.join(directory, name)).st_mtime)
     yield Figure("forwarded_records", "Records that wait in forward_dir.", len(ages))
-    found = f"{counted(len(ages), 'record')} waiting in {directory}"
+    found = f"{words.count(len(ages), 'record')} waiting in {directory}"
     if max(ages, default=0) > LATE_SECONDS:
         yield warning(
             f"{found} for up to {units.duration(max(ages) * 1000)}: no host collects them",

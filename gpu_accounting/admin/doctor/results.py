@@ -68,7 +68,3 @@ def critical(message: str, remedy: str) -> Result:
 
 def unknown(message: str, remedy: str) -> Result:
     return Result(Status.UNKNOWN, message, remedy)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -7,9 +7,10 @@ import re
 import shutil
 from pathlib import Path
 
-from gpu_accounting.admin.doctor import system
+from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
+from gpu_accounting.admin.scripts import scripts
 
 CRON_REMEDY = "crontab -e, with the line that gpu-accounting install prints"
 _TIMER = "gpu-accounting-flush.timer"
@@ -79,7 +80,8 @@ def watcher(host: Host) -> Results:
     host.need_gpus()
     if not host.need_config().watch:
         raise SkipError("watch = no")
-    host.need_slurm()
+    if not any(script.ours or script.is_unclear for script in scripts(host.need_slurm(), "Prolog")):
+        yield warning("no Prolog of ours hands it the jobs, so nothing is watched", "gpu-accounting install")
     otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
     if not host.runs_in_job:
         yield ok("a Prolog starts it when it is needed")

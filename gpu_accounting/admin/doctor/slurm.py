@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from shlex import quote
 
 from gpu_accounting.admin.doctor import services
-from gpu_accounting.admin.doctor.host import Host, Slurm
+from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import (
     Result,
     Results,
@@ -18,32 +19,51 @@ from gpu_accounting.admin.doctor.results import (
     unknown,
     warning,
 )
-from gpu_accounting.admin.doctor.scripts import (
+from gpu_accounting.admin.scripts import (
     FRONT,
     HOOKS,
     PROGRAM,
-    Call,
+    SEVERAL_LINES,
     Kind,
     Script,
     calls,
-    interpreter_of,
-    program_of,
+    interpreter,
+    place_in_glob,
     scripts,
 )
+from gpu_accounting.admin.slurm import Slurm
+from gpu_accounting.admin.tree import Tree
+from gpu_accounting.node import slurmconf
 
-_IMPLY_ALLOC = {"alloc", "contain", "deferbatch", "forcerequeueonfail", "nohold", "runinjob", "x11"}
+_PLACES = "/opt/gpu-accounting/bin:/usr/local/bin:/usr/bin"  # where the front looks, after its own directory
 _INSTALL = "gpu-accounting install"
 
 
+def program_of(front: str) -> str | None:
+    """The Python program that this front would start."""
+    places = [os.path.dirname(front), os.path.dirname(os.path.realpath(front)), _PLACES]
+    return shutil.which(PROGRAM, path=":".join(places))
+
+
+def interpreter_of(program: str) -> str | None:
+    return interpreter(Tree().text(program) or "")
+
+
+def _edit(slurm: Slurm, change: str) -> str:
+    """A remedy. Under configless Slurm the file to change is not the one that we read."""
+    local = slurm.lines and slurm.path != slurmconf.CONFIGLESS and "/conf-cache/" not in slurm.path
+    return f"in {slurm.path if local else 'slurm.conf on the controller'}, {change}; scontrol reconfigure"
+
+
 def slurm_conf(host: Host) -> Results:
-    if host.slurm is None:
+    if not host.slurm.settings:
         yield unknown(
-            f"{host.slurm_conf} cannot be read, and scontrol show config does not answer",
+            f"{host.slurm.path} cannot be read, and scontrol show config does not answer",
             "SLURM_CONF=/path/to/slurm.conf gpu-accounting doctor",
         )
     else:
-        source = host.slurm_conf if os.path.exists(host.slurm_conf) else "scontrol show config"
-        yield ok(f"cluster {host.slurm.get('ClusterName', 'without a name')}, by {source}")
+        source = host.slurm.path if host.slurm.lines else "scontrol show config"
+        yield ok(f"cluster {host.slurm.value('ClusterName') or 'without a name'}, by {source}")
 
 
 def hooks(host: Host) -> Results:
@@ -71,9 +91,9 @@ def _runnable(host: Host, slurm: Slurm, hook: str, script: Script) -> Results:
     if not script.pattern.startswith("/") and slurm.is_before(23, 11):
         yield critical(
             f"{hook}={script.pattern} is not an absolute path, which this Slurm needs",
-            slurm.edit(f"set {hook}={script.path}"),
+            _edit(slurm, f"set {hook}={script.path}"),
         )
-    for kind, path in dict.fromkeys(script.calls):
+    for kind, path, _ in script.calls:
         if kind not in (Kind.MISSING, Kind.NOT_EXECUTABLE, Kind.NO_INTERPRETER):
             continue
         if kind is Kind.NOT_EXECUTABLE:
@@ -83,7 +103,7 @@ def _runnable(host: Host, slurm: Slurm, hook: str, script: Script) -> Results:
         elif os.path.basename(path) == FRONT:
             remedy = f"install the package here; {_INSTALL}" + " --hook-only" * (host.has_gpus is False)
         else:
-            remedy = f"put it back, or {slurm.edit(f'remove {hook}={script.pattern}')}"
+            remedy = f"put it back, or {_edit(slurm, f'remove {hook}={script.pattern}')}"
         if path == script.path:
             yield critical(
                 f"the {hook} {path} {kind.value}, so Slurm drains this node at its next job", remedy
@@ -113,11 +133,16 @@ def _lacking(host: Host, slurm: Slurm, hook: str) -> Results:
     if hidden:
         yield unknown(f"cannot read the {hook} {hidden[0]}", "sudo gpu-accounting doctor")
         return
-    if host.is_node and any(Call(Kind.MISSING, s.path) in s.calls and s.path.endswith(FRONT) for s in named):
+    if host.is_node and any(
+        (Kind.MISSING, s.path, None) in s.calls and s.path.endswith(FRONT) for s in named
+    ):
         return  # that has been said
+    if unclear := [call.path for call in calls(slurm, hook) if call.kind is Kind.UNCLEAR]:
+        yield unknown(f"the {hook} {unclear[0]} {Kind.UNCLEAR.value}", "have it name ours by its whole path")
+        return
     remedy = f"{_INSTALL} prints the {hook}= line for slurm.conf"
     cause = f"no {hook} runs our {FRONT}"
-    if len(slurm.all(hook)) > 1 and slurm.is_before(24, 5):
+    if len(slurm.values(hook)) > 1 and slurm.is_before(*SEVERAL_LINES):
         cause += f" (before 24.05, Slurm uses only the last {hook}= line)"
     if hook == "Epilog":
         yield critical(f"{cause}, so no job is recorded", remedy)
@@ -129,7 +154,7 @@ def hook_order(host: Host) -> Results:
     slurm = host.need_slurm()
     if not any(call.kind is Kind.OURS for call in calls(slurm, *HOOKS)):
         raise SkipError("no hook of ours was found here")
-    for hook, place, rename in [("Prolog", "last", "00"), ("Epilog", "first", "zz")]:
+    for hook, place in zip(HOOKS, ("last", "first")):
         # What runs between our two visits: the Prologs from the end, and the Epilogs from the start.
         step = -1 if hook == "Prolog" else 1
         listed = scripts(slurm, hook)[::step]
@@ -137,10 +162,12 @@ def hook_order(host: Host) -> Results:
         if ours is None:
             continue
         between = listed[: listed.index(ours)]
-        remedy = slurm.edit(f"make {hook}={ours.pattern} the {place} {hook}= line")
+        remedy = _edit(slurm, f"make {hook}={ours.pattern} the {place} {hook}= line")
         if any(script.pattern == ours.pattern for script in between):
-            renamed = os.path.join(os.path.dirname(ours.path), f"{rename}-{FRONT}")
-            remedy = f"mv {quote(ours.path)} {quote(renamed)}  # a glob runs in reverse order"
+            renamed = place_in_glob(slurm, hook, ours.pattern) if ours.ours == ours.path else None
+            remedy = f"{_INSTALL} says how"
+            if renamed:
+                remedy = f"mv {quote(ours.path)} {quote(renamed)}  # a glob runs in reverse order"
         elif not between:
             remedy = f"in {ours.path}, call {FRONT} {place}"
         run = calls(slurm, hook)[::step]
@@ -166,54 +193,51 @@ def hook_timeout(host: Host) -> Results:
     slurm = host.need_slurm()
     host.need_gpus()
     deadline = host.need_config().deadline
-    keys = [f"{hook}Timeout" if slurm.get(f"{hook}Timeout") else "PrologEpilogTimeout" for hook in HOOKS]
+    keys = [f"{hook}Timeout" if slurm.value(f"{hook}Timeout") else "PrologEpilogTimeout" for hook in HOOKS]
     for key in dict.fromkeys(keys):
-        seconds = re.match(r"\d+", slurm.get(key))
+        seconds = re.match(r"\d+", slurm.value(key))
         if seconds and 0 < int(seconds[0]) <= deadline:
             yield critical(
                 f"{key}={seconds[0]} is within the hooks' deadline of {deadline:g} s,"
                 " so a slow driver would drain the node",
-                f"lower deadline in {host.config.path}, or {slurm.edit(f'set {key}={int(deadline) + 25}')}",
+                f"lower deadline in {host.config.path}, or {_edit(slurm, f'set {key}={int(deadline) + 25}')}",
             )
     yield ok(f"Slurm waits for longer than the hooks' deadline of {deadline:g} s")
 
 
 def prolog_flags(host: Host) -> Results:
     slurm = host.need_slurm()
-    flags = slurm.get("PrologFlags")
     sends = host.has_gpus is not False and (host.config.database or host.config.forward_dir)
     if sends and host.runs_in_job and not services.has_systemd() and not services.cron_flushes():
         yield warning(
             "under PrologFlags=RunInJob an Epilog starts no flush, and neither systemd nor cron runs one",
             services.CRON_REMEDY,
         )
-    if _IMPLY_ALLOC.intersection(slurm.words("PrologFlags")):
-        yield ok(f"PrologFlags={flags} runs the Prolog at allocation")
+    if not (flags := slurm.flags_with_alloc()):
+        yield ok(f"PrologFlags={slurm.value('PrologFlags')} runs the Prolog at allocation")
     else:  # no fault, and to add it under running jobs would keep them from starting steps
-        change = slurm.edit(f"set PrologFlags={flags + ',' if flags else ''}Alloc")
+        change = _edit(slurm, f"set PrologFlags={flags}")
         found = "without Alloc, energy counts only from a node's first step"
         yield Result(Status.OK, found, f"while no job runs: {change}")
 
 
 def storage(host: Host) -> Results:
     slurm = host.need_slurm()
-    if "slurmdbd" not in slurm.get("AccountingStorageType").lower():
+    if "slurmdbd" not in slurm.value("AccountingStorageType").lower():
         yield critical(
             "Slurm does not store jobs with slurmdbd, so records have no row to go to",
-            slurm.edit("set AccountingStorageType=accounting_storage/slurmdbd"),
+            _edit(slurm, "set AccountingStorageType=accounting_storage/slurmdbd"),
         )
-    if "nojobs" in slurm.words("AccountingStorageEnforce"):
+    if slurm.lists("AccountingStorageEnforce", "nojobs"):
         yield critical(
             "AccountingStorageEnforce=nojobs keeps jobs out of the database, so records have no row to go to",
-            slurm.edit("take nojobs out of AccountingStorageEnforce"),
+            _edit(slurm, "take nojobs out of AccountingStorageEnforce"),
         )
-    tracked = slurm.words("AccountingStorageTRES")
-    kinds = ["gpu", *(kind for kind in ("shard", "mps") if kind in slurm.words("GresTypes"))]
-    lacking = [f"gres/{kind}" for kind in kinds if f"gres/{kind}" not in tracked]
-    if lacking:
+    tracked = slurm.items("AccountingStorageTRES")
+    if lacking := slurm.unstored_tres():
         yield warning(
             f"AccountingStorageTRES lacks {', '.join(lacking)}, so Slurm does not store all that a job"
             " was given, and one without a record can go unnoticed",
-            slurm.edit(f"set AccountingStorageTRES={','.join([*tracked, *lacking])}"),
+            _edit(slurm, f"set AccountingStorageTRES={','.join([*tracked, *lacking])}"),
         )
-    yield ok(f"slurmdbd stores jobs, with {', '.join(f'gres/{kind}' for kind in kinds)}")
+    yield ok("slurmdbd stores jobs, and how many GPUs each held")

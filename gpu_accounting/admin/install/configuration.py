@@ -9,16 +9,19 @@ import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpu_accounting.admin import secrecy, system
 from gpu_accounting.admin.install import package
-from gpu_accounting.admin.install import site as sites
-from gpu_accounting.admin.install.site import Site
-from gpu_accounting.admin.install.tree import Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.slurm import Slurm
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError, UsageError
+from gpu_accounting.node import slurmconf
 
 USUAL_PATH = f"/etc/slurm/{configs.FILE_NAME}"
 _EXAMPLE = f"etc/{configs.FILE_NAME}"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Wishes(NamedTuple):
@@ -52,7 +55,8 @@ def parse(text: str | None, path: str) -> Config:
     return configs.parse((text or "").encode(errors="surrogateescape").decode("utf-8-sig", "replace"), path)
 
 
-def set_up(tree: Tree, path: str, site: Site, wishes: Wishes, plan: Plan) -> Config:
+def set_up(slurm: Slurm, path: str, wishes: Wishes, plan: Plan) -> Config:
+    tree = slurm.tree
     text = present(tree, path)
     if text is not None and text not in (_filled({}), package.shipped(_EXAMPLE)):
         _require_agreement(parse(text, path), wishes)
@@ -64,7 +68,7 @@ def set_up(tree: Tree, path: str, site: Site, wishes: Wishes, plan: Plan) -> Con
                 "--config-from has neither [DATABASE] nor forward_dir; give it the first host's file"
             )
     else:
-        new = _filled(_values(tree, site, wishes))
+        new = _filled(_values(slurm, wishes))
     config = parse(new, path)
     if new == text:
         _close(tree, path, new, plan)
@@ -73,7 +77,7 @@ def set_up(tree: Tree, path: str, site: Site, wishes: Wishes, plan: Plan) -> Con
     else:
         fresh = ", with a new password" if config.database and wishes.copy is None else ""
         plan.add(f"write {path}, mode 0600{fresh}", lambda: tree.write(path, new, 0o600))
-    plan.notes += config.problems
+    plan.notes += secrecy.problems(config)
     if not config.database and not config.forward_dir:
         remedy = "Run install again with --config-from and a copy from slurmdbd's host, or with --db-host"
         plan.notes.append(
@@ -84,9 +88,9 @@ def set_up(tree: Tree, path: str, site: Site, wishes: Wishes, plan: Plan) -> Con
     return config
 
 
-def _values(tree: Tree, site: Site, wishes: Wishes) -> dict[str, str]:
+def _values(slurm: Slurm, wishes: Wishes) -> dict[str, str]:
     # Only one host may make up a password, so a node that is told nothing gets no login.
-    values = sites.storage(tree, site)
+    values = _storage(slurm)
     if wishes.db_host:
         values["host"] = wishes.db_host
     if values:
@@ -97,10 +101,31 @@ def _values(tree: Tree, site: Site, wishes: Wishes) -> dict[str, str]:
         raise UsageError("--db-name needs --db-host too, as slurmdbd does not run here")
     values.update(forward_dir=wishes.forward_dir or "", watch="yes" if wishes.watch else "")
     if any(values.values()) or wishes.cluster:
-        values["name"] = wishes.cluster or site.value("ClusterName")
+        values["name"] = wishes.cluster or slurm.value("ClusterName")
     if bad := next((value for value in values.values() if not value.isprintable()), None):
         raise UsageError(f"{bad!r} cannot stand in a configuration; leave out its control characters")
     return values
+
+
+def _storage(slurm: Slurm) -> dict[str, str]:
+    """The host, port and name of slurmdbd's database, if this is slurmdbd's host."""
+    if slurm.tree.is_image:
+        return {}
+    found = slurmconf.settings(os.path.join(os.path.dirname(slurm.path), "slurmdbd.conf"))
+    here, server = os.uname().nodename, slurm.value("AccountingStorageHost")
+    named = found.get("dbdhost", "")
+    # Slurm's example has localhost, and nodes often have a copy of the whole directory.
+    if named == "localhost":
+        named = here if server in ("", *_LOOPBACK) or system.runs("slurmdbd") else server
+    if named.partition(".")[0].lower() != here.partition(".")[0].lower():
+        return {}
+    # Nodes need a name for it that is not localhost. They have one for slurmdbd.
+    names = [found.get("storagehost"), server, here]
+    return {
+        "host": next((name for name in names if name and name not in _LOOPBACK), here),
+        "port": found.get("storageport", ""),
+        "database": found.get("storageloc", ""),
+    }
 
 
 def _filled(values: Mapping[str, str]) -> str:
@@ -141,6 +166,13 @@ def _close(tree: Tree, path: str, text: str, plan: Plan) -> None:
     foreign = os.geteuid() == 0 and status.st_uid != 0
     if not mode & 0o177 and not foreign:
         return
+    if not tree.is_image and system.may_be_squashed(str(real)):
+        plan.notes.append(
+            f"{path} is shared over the network, so its owner and its mode, {mode:04o}, are left as they are."
+            " Root on a node may be nobody there, and the IU script drains a node that cannot read it."
+            " Give each node a copy that is root's alone, or use forward_dir."
+        )
+        return
 
     def close() -> None:
         if tree.is_image:
@@ -165,5 +197,5 @@ def _make_state_dir(tree: Tree, config: Config, plan: Plan) -> None:
     if not stat.S_ISDIR(status.st_mode) or status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
         raise SourceError(
             f"hooks would refuse state_dir {path}, which is not a directory that only root can write;"
-            f" chown root and chmod 700 it, or name another in {config.path}"
+            f" name one of its own in {config.path}, or if nothing else uses it, chown root and chmod 700 it"
         )

@@ -7,10 +7,10 @@ import shutil
 import textwrap
 
 from gpu_accounting.admin.install import advice as advices
-from gpu_accounting.admin.install import chain, grant, hook
-from gpu_accounting.admin.install.chain import IU, OURS
-from gpu_accounting.admin.install.site import Site, Version
-from gpu_accounting.admin.install.tree import GLOB, Tree
+from gpu_accounting.admin.install import grant
+from gpu_accounting.admin.scripts import HOOKS, INSTALLED, scripts
+from gpu_accounting.admin.slurm import Release, Slurm
+from gpu_accounting.admin.tree import GLOB
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import UsageError
 
@@ -40,57 +40,56 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
     return steps
 
 
-def rollout(tree: Tree, site: Site, version: Version | None, config: Config) -> list[str]:
-    advice = advices.for_site(tree, site, version)
+def rollout(slurm: Slurm, config: Config) -> list[str]:
+    advice = advices.for_site(slurm)
     steps = []
     if advice.new_hook:
         given = f"--config-from - <{shlex.quote(config.path)}"
-        if (
-            config.forward_dir
-        ):  # its purpose is that nodes have no password; ssh takes off one layer of quotes
-            given = (
-                f"--forward-dir {shlex.quote(shlex.quote(config.forward_dir))}" + " --watch" * config.watch
-            )
+        if config.forward_dir:  # its purpose is that nodes have no password
+            directory = shlex.quote(shlex.quote(config.forward_dir))  # ssh takes off one layer
+            given = f"--forward-dir {directory}" + " --watch" * config.watch
         steps.append(
             "Install on every node before Slurm hears of the hook, also on those that are down or have no"
             " GPU (--hook-only), and in every image. Slurm drains a node whose hook is missing, and under"
             " configless Slurm a change reaches all nodes at once:\n"
-            f"    ssh NODE gpu-accounting install --quiet {given}"
+            f"    ssh NODE gpu-accounting install --quiet {given}\n"
+            "Go on only when this is true of them all:\n"
+            f"    ssh NODE test -x {INSTALLED}"
         )
-    if not site.lines:
+    if not slurm.lines and (advice.put_in or advice.steps):
         steps.append(
-            f"Add these lines to slurm.conf. {site.path} cannot be read from here; for lines that fit your"
+            f"Add these lines to slurm.conf. {slurm.path} cannot be read from here; for lines that fit your"
             " own hooks, run gpu-accounting install --dry-run on the controller.\n"
             + _block(advices.general())
         )
     else:
-        steps += [_edit(site, advice)] if advice.put_in else []
+        steps += [_edit(slurm, advice)] if advice.put_in else []
         steps += advice.steps
-        if advice.steps and version is None:
+        if advice.steps and slurm.release is None:
             steps[-1] += "\nSlurm's release is unknown here, so this suits all. --slurm-version names it."
     if advice.put_in:
         # Just after a restart Slurm tells hooks of no GPUs, which fails the IU script. So that goes first.
-        restart = "\n    systemctl restart slurmctld" if _needs_restart(advice, version) else ""
+        restart = "\n    systemctl restart slurmctld" if _needs_restart(advice, slurm.release) else ""
         steps.append(f"Have Slurm read it. Running jobs go on:\n    scontrol reconfigure{restart}")
     steps += [*advice.afterwards, "Check, here and on a GPU node:\n    gpu-accounting doctor"]
-    if site.lines and advice.flags:
+    if slurm.settings and (flags := slurm.flags_with_alloc()):
         steps.append(
             "So that energy covers all of a run on all of its nodes, set this too, but only while no job"
             " runs. Otherwise a running job cannot start a step on a node where it has had none yet:\n"
-            + _block(advice.flags)
+            + _block(advices.line("PrologFlags", flags))
         )
     return steps
 
 
-def iu_notes(tree: Tree, site: Site, version: Version | None) -> list[str]:
+def iu_notes(slurm: Slurm) -> list[str]:
     notes = []
-    for script in advices.for_site(tree, site, version).iu[:1]:
-        if script.kind != IU:
+    for script in advices.for_site(slurm).iu[:1]:
+        if script.iu != script.path:
             back = f"have {script.path} run it again"
         else:
-            back = "move it back" if GLOB.search(script.line) else "restore its line in slurm.conf"
+            back = "move it back" if GLOB.search(script.pattern) else "restore its line in slurm.conf"
         notes.append(
-            f"Slurm runs the IU script, {script.calls.get(IU, script.path)}. It clears the driver's records,"
+            f"Slurm runs the IU script, {script.iu}. It clears the driver's records,"
             " so ours must take its place and not run beside it. Its configuration and its login go on"
             f" working. Keep the script: to go back, take ours out, {back}, and on each node run"
             " nvidia-smi -caa, or it charges its first job with the processes of earlier ones."
@@ -98,32 +97,31 @@ def iu_notes(tree: Tree, site: Site, version: Version | None) -> list[str]:
     return notes
 
 
-def remains(tree: Tree, site: Site, version: Version | None) -> list[str]:
+def remains(slurm: Slurm) -> list[str]:
     """Where Slurm still reaches our hook after --uninstall."""
     notes = []
-    for key in advices.KEYS:
-        for script in chain.scripts(tree, site, key, version):
-            if script.runs(OURS):
-                path = script.calls.get(OURS, script.path)
-                by = f"{script.path}, which runs {path}" if script.calls else script.path
-                notes.append(f"{key} in {site.path} still leads to {by}. Take that out.")
-                if tree.real(path) != tree.real(hook.PATH):
+    for hook in HOOKS:
+        for script in scripts(slurm, hook):
+            if script.ours:
+                by = script.path if script.ours == script.path else f"{script.path}, which runs {script.ours}"
+                notes.append(f"{hook} in {slurm.path} still leads to {by}. Take that out.")
+                if slurm.tree.real(script.ours) != slurm.tree.real(INSTALLED):
                     notes[-1] += (
                         " Until then keep the package: it goes on recording, and without it the node drains."
                     )
     return notes
 
 
-def _edit(site: Site, advice: advices.Advice) -> str:
+def _edit(slurm: Slurm, advice: advices.Advice) -> str:
     out = f"take out:\n{_block(*advice.take_out)}\nand " if advice.take_out else ""
-    where = f"In {site.path} or what it includes, on every host that has a copy"
+    where = f"In {slurm.path} or what it includes, on every host that has a copy"
     return f"{where}, {out}put in:\n{_block(*advice.put_in)}"
 
 
-def _needs_restart(advice: advices.Advice, version: Version | None) -> bool:
+def _needs_restart(advice: advices.Advice, release: Release | None) -> bool:
     """From 23.11 a reconfigure is a restart. Before, only a restart took up a new TRES."""
     new_tres = any(line.startswith("AccountingStorageTRES") for line in advice.put_in)
-    return (version is None or version < (23, 11)) and (new_tres or version is None)
+    return release is None or (new_tres and release < (23, 11))
 
 
 def _block(*lines: str) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import shlex
 
-from gpu_accounting.admin.install import package
-from gpu_accounting.admin.install.tree import MARK, Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.scripts import FRONT, INSTALLED, MARK
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core.errors import SourceError
-
-PATH = f"/etc/gpu-accounting/{package.FRONT}"
 
 _HEAD = f"#!/bin/sh\n{MARK}. Slurm drains a node whose hook is missing or fails, so this\n"
 _ACTIVE = _HEAD + (
@@ -25,24 +24,24 @@ _IDLE = (
 
 
 def set_up(tree: Tree, commands: str, plan: Plan) -> None:
-    text = _ACTIVE.format(front=shlex.quote(f"{commands}/{package.FRONT}"))
-    if tree.real(PATH).exists() and not _is_ours(tree):
-        raise SourceError(f"{PATH} is there already and was not written by install; move it away")
-    if tree.text(PATH) != text or tree.real(PATH).stat().st_mode & 0o777 != 0o755:
-        plan.add(f"write the hook, {PATH}", lambda: tree.write(PATH, text, 0o755))
+    text = _ACTIVE.format(front=shlex.quote(f"{commands}/{FRONT}"))
+    if tree.real(INSTALLED).exists() and not _is_ours(tree):
+        raise SourceError(f"{INSTALLED} is there already and was not written by install; move it away")
+    if tree.text(INSTALLED) != text or tree.real(INSTALLED).stat().st_mode & 0o777 != 0o755:
+        plan.add(f"write the hook, {INSTALLED}", lambda: tree.write(INSTALLED, text, 0o755))
 
 
 def take_down(tree: Tree, plan: Plan) -> None:
     """It is never deleted: slurmd may still run an earlier slurm.conf, and a site's script may call it."""
     if _is_ours(tree):
         idle = f"{_IDLE}exit 0\n"
-        if tree.text(PATH) != idle:
-            plan.add(f"make {PATH} do nothing", lambda: tree.write(PATH, idle, 0o755))
+        if tree.text(INSTALLED) != idle:
+            plan.add(f"make {INSTALLED} do nothing", lambda: tree.write(INSTALLED, idle, 0o755))
         plan.notes.append(
-            f"{PATH} stays, since Slurm drains a node whose hook is missing. Once nothing leads Slurm"
-            f" there and it has been reconfigured:\n    rm -r {os.path.dirname(PATH)}"
+            f"{INSTALLED} stays, since Slurm drains a node whose hook is missing. Once nothing leads Slurm"
+            f" there and it has been reconfigured:\n    rm -r {os.path.dirname(INSTALLED)}"
         )
 
 
 def _is_ours(tree: Tree) -> bool:
-    return MARK in (tree.text(PATH) or "")
+    return MARK in (tree.text(INSTALLED) or "")

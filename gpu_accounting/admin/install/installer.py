@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from gpu_accounting.admin import slurm
 from gpu_accounting.admin.install import configuration, grant, guide, hook, package, units
-from gpu_accounting.admin.install import site as sites
 from gpu_accounting.admin.install.configuration import Wishes
-from gpu_accounting.admin.install.tree import Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import UsageError
@@ -29,8 +30,12 @@ class Installer:
             if self.tree.text(self._environment["SLURM_CONF"]) is None:
                 where = "; give the path that it has inside the image" if self.tree.is_image else ""
                 raise UsageError(f"--slurm-conf {slurm_conf} is not a file that can be read{where}")
-        self._site = sites.read(self.tree, self._environment)
-        self._version = sites.version(self.tree, slurm_version)
+        release = slurm.parse_release(slurm_version or "")
+        if slurm_version and not release:
+            raise UsageError(
+                f"--slurm-version {slurm_version} is not a release of Slurm; write it like 24.11"
+            )
+        self._slurm = slurm.read(self.tree, self._environment, release)
         self._path = configuration.locate(self.tree, self._environment)
 
     def install(
@@ -39,21 +44,21 @@ class Installer:
         """The plan, and the steps that are left to the admin."""
         plan = Plan()
         commands = package.bin_directory(self.tree, bin_dir, plan)
-        config = configuration.set_up(self.tree, self._path, self._site, wishes, plan)
+        hook.set_up(self.tree, commands, plan)  # first, so that a change that fails drains no node
+        config = configuration.set_up(self._slurm, self._path, wishes, plan)
         if repair and not config.database:
             raise UsageError(
                 f"--repair needs [DATABASE] in {config.path}; use it on a host that has the login"
             )
         repair = units.has_repair(self.tree) if repair is None else repair
-        hook.set_up(self.tree, commands, plan)
         units.set_up(self.tree, config, commands, repair, plan)
-        hooks_find = configs.locate({"SLURM_CONF": self._site.path})
-        if self._environment.get("GPU_ACCOUNTING_CONFIG") and config.path != hooks_find:
-            plan.notes.append(f"Slurm gives hooks no GPU_ACCOUNTING_CONFIG, so they will read {hooks_find}.")
-        plan.notes += guide.iu_notes(self.tree, self._site, self._version)
+        hooks_find = configs.locate({"SLURM_CONF": self._slurm.path})
+        if not self.tree.is_image and config.path != hooks_find:
+            plan.notes.append(f"The hooks, which Slurm gives only SLURM_CONF, will read {hooks_find}.")
+        plan.notes += guide.iu_notes(self._slurm)
         return plan, [
             *guide.grants(config, self._cluster(config), login_host, self._again, repair),
-            *guide.rollout(self.tree, self._site, self._version, config),
+            *guide.rollout(self._slurm, config),
         ]
 
     def install_hook(self, bin_dir: str | None) -> Plan:
@@ -66,7 +71,7 @@ class Installer:
         config = self._config()
         hook.take_down(self.tree, plan)
         units.take_down(self.tree, plan)
-        plan.notes += guide.remains(self.tree, self._site, self._version)
+        plan.notes += guide.remains(self._slurm)
         if kept := [path for path in (config.path, config.state_dir) if self.tree.real(path).exists()]:
             plan.notes.append(f"Kept: {' and '.join(kept)}.")
         for spool in spools(config.state_dir):
@@ -87,4 +92,4 @@ class Installer:
 
     def _cluster(self, config: Config) -> str:
         """Hooks go by Slurm's name for it."""
-        return self._site.value("ClusterName") or config.cluster or ""
+        return self._slurm.value("ClusterName") or config.cluster or ""

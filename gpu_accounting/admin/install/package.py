@@ -10,17 +10,19 @@ import sysconfig
 from pathlib import Path
 
 import gpu_accounting
-from gpu_accounting.admin.install.tree import Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.scripts import FRONT, PROGRAM, USUAL_BINS
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core.errors import SourceError, UsageError
 
-FRONT = "record_gpu_usage"
-USUAL_BINS = ("/usr/bin", "/opt/gpu-accounting/bin")  # the shipped files have one or the other
+# The shipped files have one or the other of the usual directories.
 COMMAND = rf"(?:{'|'.join(USUAL_BINS)})/(gpu-accounting\S*|{FRONT})"
+_DATA = "share/gpu-accounting"
 
 
 def shipped(name: str) -> str:
     checkout = Path(gpu_accounting.__file__).parents[1]  # under an editable install, share/ is a stale copy
-    for place in (checkout, Path(_own_bin()).parent / "share/gpu-accounting"):
+    for place in (checkout, Path(_own_bin()).parent / _DATA):
         if (place / name).is_file():
             return (place / name).read_text(encoding="utf-8")
     raise SourceError(f"this installation lacks {place / name}; install the package again")
@@ -34,7 +36,7 @@ def bin_directory(tree: Tree, named: str | None, plan: Plan) -> str:
     places = [named] if named else [str(own), *USUAL_BINS, "/usr/local/bin"]
     found = next((place for place in places if _has_commands(tree, place)), None)
     if found is None and not tree.is_image:
-        raise UsageError(f"{places[0]} has no {FRONT} and gpu-accounting-hook; install the package there")
+        raise UsageError(f"{places[0]} has no {FRONT} and {PROGRAM}; install the package there")
     directory = found or places[0]
     if re.search(r"""[\x00-\x1f\x7f"'\\$]""", directory):
         raise UsageError(
@@ -48,7 +50,7 @@ def bin_directory(tree: Tree, named: str | None, plan: Plan) -> str:
     elif loose := _loose(tree, f"{directory}/{FRONT}"):
         plan.notes.append(
             f"Root will run the code in {directory}, but another user can change {loose}."
-            " Give it to root with chown, and chmod go-w it."
+            " Install the package where only root can write, and run install from there."
         )
     return directory
 
@@ -56,13 +58,13 @@ def bin_directory(tree: Tree, named: str | None, plan: Plan) -> str:
 def _own_bin() -> str:
     called = os.path.abspath(sys.argv[0])
     for place in (os.path.realpath(os.path.dirname(called)), os.path.dirname(os.path.realpath(called))):
-        if _has_commands(Tree(), place) and os.path.isdir(f"{place}/../share/gpu-accounting"):
+        if _has_commands(Tree(), place) and os.path.isdir(f"{place}/../{_DATA}"):
             return place
     return sysconfig.get_path("scripts")
 
 
 def _has_commands(tree: Tree, directory: str) -> bool:
-    return all(tree.real(f"{directory}/{name}").is_file() for name in (FRONT, "gpu-accounting-hook"))
+    return all(tree.real(f"{directory}/{name}").is_file() for name in (FRONT, PROGRAM))
 
 
 def _loose(tree: Tree, path: str) -> str | None:

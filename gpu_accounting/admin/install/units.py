@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import subprocess
 from functools import partial
 
+from gpu_accounting.admin import system
 from gpu_accounting.admin.install import package
 from gpu_accounting.admin.install.configuration import USUAL_PATH
-from gpu_accounting.admin.install.tree import MARK, Plan, Tree
+from gpu_accounting.admin.install.plan import Plan
+from gpu_accounting.admin.scripts import MARK
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError
 
@@ -18,6 +20,7 @@ DIRECTORY = "/etc/systemd/system"
 FLUSH = ("gpu-accounting-flush.service", "gpu-accounting-flush.timer", "gpu-accounting-shutdown.service")
 REPAIR = ("gpu-accounting-repair.service", "gpu-accounting-repair.timer")
 WATCHER = ("gpu-accounting-watcher.service",)
+_SYSTEMCTL_SECONDS = 180  # a start waits for the network, and during a boot can wait for its own caller
 
 
 def is_running(tree: Tree) -> bool:
@@ -135,8 +138,8 @@ def _add_systemctl(plan: Plan, *words: str) -> None:
 
 
 def _systemctl(*words: str) -> str:
-    done = subprocess.run(["systemctl", *words], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        cause = " ".join(done.stderr.split()).rstrip(".")
-        raise SourceError(f"systemctl {' '.join(words)} failed: {cause}; mend that, and run install again")
-    return done.stdout
+    try:
+        return system.run("systemctl", *words, seconds=_SYSTEMCTL_SECONDS)
+    except SourceError as error:
+        failed = f"systemctl {' '.join(words)} failed"
+        raise SourceError(f"{failed}: {error}; mend that, and run install again") from error

@@ -6,7 +6,7 @@ import os
 import time
 
 from gpu_accounting.admin import local
-from gpu_accounting.admin.selftest import slurm
+from gpu_accounting.admin.selftest import allocation
 from gpu_accounting.admin.selftest.interrupts import Pause
 from gpu_accounting.core.errors import GpuAccountingError, SourceError, UsageError
 from gpu_accounting.node.environment import device_list
@@ -46,7 +46,7 @@ def choose(inventory: Inventory, wanted: str | None, pause: Pause) -> Device:
         if not devices:
             unreadable.append(f"{label(found)} is in MIG mode and has no slice")
         for device in devices:
-            reason = slurm.why_taken(device, inventory.cards) or _why_busy(device, pause)
+            reason = allocation.why_taken(device, inventory.cards) or _why_busy(device, pause)
             if not reason:
                 return device
             in_use[device] = reason

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from gpu_accounting.admin.selftest import checks, interrupts, load, recording, slurm
+from gpu_accounting.admin.selftest import allocation, checks, interrupts, load, recording
 from gpu_accounting.admin.selftest.checks import Check, Figures
 from gpu_accounting.admin.selftest.recording import Load
 from gpu_accounting.admin.selftest.trials import ALLOCATION_MIB
@@ -56,7 +56,7 @@ def _stage(name: str, remedy: str = "") -> Iterator[None]:
 def follow(
     options: Sequence[str],
     seconds: float,
-    timeout: float,
+    timeout_seconds: float,
     config: Config,
     warn: Callable[[str], None],
     announce: Callable[[str], None],
@@ -66,14 +66,14 @@ def follow(
             job = _submit(options, seconds)
         try:
             announce(f"Submitted job {job}")
-            state, node, said = _await_end(job, timeout, pause, announce)
+            state, node, said = _await_end(job, timeout_seconds, pause, announce)
         except BaseException:
             _cancel(job, warn)
             raise
         done = _account(job, state, node, said)
         announce(f"Waiting for the record of job {job}")
         source = Source("auto", config, warn)
-        summary = _await_record(job, node, source, min(timeout, _DELIVERY_SECONDS), pause)
+        summary = _await_record(job, node, source, min(timeout_seconds, _DELIVERY_SECONDS), pause)
     return summary, compare(summary, done)
 
 
@@ -87,20 +87,20 @@ def _submit(options: Sequence[str], seconds: float) -> str:
     fixed = (
         f"--parsable --job-name={NAME} --nodes=1 --time={minutes} --no-requeue --chdir=/ --output=/dev/null"
     )
-    answer = slurm.command("sbatch", *fixed.split(), *options, text=script)
+    answer = allocation.command("sbatch", *fixed.split(), *options, text=script)
     if not (found := re.search(r"^(\d+)(;\S+)?$", answer, re.M)):
         raise SourceError(f"sbatch gave no job id, but {answer!r}")
     return found[1]
 
 
 def _await_end(
-    job: str, timeout: float, pause: interrupts.Pause, announce: Callable[[str], None]
+    job: str, timeout_seconds: float, pause: interrupts.Pause, announce: Callable[[str], None]
 ) -> tuple[str, str, str]:
     """Its last state, its node, and its Comment."""
-    until, shown = time.monotonic() + timeout, "PENDING"
+    until, shown = time.monotonic() + timeout_seconds, "PENDING"
     while True:
         with _stage("start" if shown == "PENDING" else "run", "check slurmctld with scontrol ping"):
-            line = slurm.command(
+            line = allocation.command(
                 "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%r|%N|%k"
             )
             if line.count("|") < 3:
@@ -112,7 +112,7 @@ def _await_end(
             announce(f"Job {job} is {state.lower()} on {node}")
         shown = state
         if time.monotonic() > until:
-            late = f"job {job} is still {state.lower()} after {timeout:g} s"
+            late = f"job {job} is still {state.lower()} after {timeout_seconds:g} s"
             if state == "PENDING":
                 raise StageError("start", f"{late} ({reason}); raise --timeout, or try another --partition")
             raise StageError("run", f"{late}; raise --timeout, or see slurmd's log on {node}")
@@ -121,7 +121,7 @@ def _await_end(
 
 def _cancel(job: str, warn: Callable[[str], None]) -> None:
     try:
-        slurm.command("scancel", job)
+        allocation.command("scancel", job)
     except SourceError as error:
         warn(f"job {job} is not cancelled: {error}; run scancel {job}")
     else:
@@ -142,8 +142,10 @@ def _account(job: str, state: str, node: str, said: str) -> Load:
     raise StageError("run", f"job {job} could not load its GPU on {node}: {said}")
 
 
-def _await_record(job: str, node: str, source: Source, timeout: float, pause: interrupts.Pause) -> Summary:
-    until = time.monotonic() + timeout
+def _await_record(
+    job: str, node: str, source: Source, timeout_seconds: float, pause: interrupts.Pause
+) -> Summary:
+    until = time.monotonic() + timeout_seconds
     while True:
         with _stage("report"):
             runs, _ = source.named(jobids.parse([job]), Selection())
@@ -155,7 +157,7 @@ def _await_record(job: str, node: str, source: Source, timeout: float, pause: in
                 remedy = "check that slurmdbd runs, and AccountingStorageType in slurm.conf"
                 raise StageError("accounting", f"slurmdbd does not have the end of job {job}; {remedy}")
             remedy = f"run gpu-accounting doctor and gpu-accounting flush --status on {node}"
-            raise StageError("record", f"no record of job {job} came within {timeout:g} s; {remedy}")
+            raise StageError("record", f"no record of job {job} came within {timeout_seconds:g} s; {remedy}")
         pause(_POLL_SECONDS)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from gpu_accounting import __version__
 from gpu_accounting.admin import local
-from gpu_accounting.admin.selftest import checks, choice, interrupts, slurm, workers
+from gpu_accounting.admin.selftest import allocation, checks, choice, interrupts, workers
 from gpu_accounting.admin.selftest.recording import Order, Recording, Sample, Trial
 from gpu_accounting.core.errors import GpuAccountingError
 from gpu_accounting.node import namespace, nvml
@@ -104,7 +104,7 @@ class _Bench:
 
     def trial(self, order: Order) -> Trial:
         self._pause(0)
-        if reason := slurm.why_taken(self.device, self._inventory.cards):
+        if reason := allocation.why_taken(self.device, self._inventory.cards):
             raise choice.InUseError({self.device: reason})
         before = self._snapshot()
         if before.processes is None and order.kind in _ONLY_ACCOUNTING:

@@ -6,31 +6,13 @@ import errno
 import fnmatch
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from gpu_accounting import files
 
-MARK = "# Written by gpu-accounting install"
 GLOB = re.compile(r"[*?]|\[[^/]+?\]")
 _LINK_LIMIT = 40
 _SCRIPT_LIMIT_BYTES = 2**20
-
-
-class Change(NamedTuple):
-    words: str
-    make: Callable[[], object]
-
-
-@dataclass
-class Plan:
-    changes: list[Change] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def add(self, words: str, make: Callable[[], object]) -> None:
-        self.changes.append(Change(words, make))
 
 
 class Tree:
@@ -89,10 +71,7 @@ class Tree:
         """The file is never there in part, nor with another mode: slurmd may run it at any moment."""
         real = self.real(path)
         _make_directory(real.parent, 0o755)
-        draft = real.with_name(f"{files.TEMPORARY}{real.name}")
-        files.write(str(draft), text.encode(errors="surrogateescape"), durable=True)
-        draft.chmod(mode)
-        draft.replace(real)
+        files.write(str(real), text.encode(errors="surrogateescape"), durable=True, mode=mode)
 
     def link(self, path: str, target: str) -> None:
         self.make_directory(os.path.dirname(path))

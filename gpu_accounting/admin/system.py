@@ -9,26 +9,39 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from gpu_accounting.core.errors import SourceError
 
 PROC = Path("/proc")
-ANSWER_SECONDS = 5
+EXPORTS = Path("/var/lib/nfs/etab")
+NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cifs")
+_ANSWER_SECONDS = 5
 _IN_MEMORY = ("tmpfs", "ramfs", "rootfs")
 
 
-def ask(*command: str) -> str | None:
-    """What a program prints. None if it is absent, says nothing, or takes too long."""
+def run(*command: str, seconds: float, check: bool = True, input: str = "", **options: Any) -> str:
+    """What a program prints. The options are those of subprocess.run."""
     try:
         done = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=ANSWER_SECONDS,
-            env={**os.environ, "LC_ALL": "C"},
+            command, input=input, capture_output=True, errors="replace", timeout=seconds, **options
         )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() or None
+    except OSError as error:
+        raise SourceError(f"cannot run {command[0]}: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        raise SourceError(f"{command[0]} does not answer") from error
+    if check and done.returncode:
+        said = [line.rstrip(".") for line in (done.stderr or done.stdout).splitlines() if line]
+        raise SourceError("; ".join(said[-2:]) or f"{command[0]} failed with status {done.returncode}")
+    return str(done.stdout)
+
+
+def ask(*command: str) -> str | None:
+    """None if the program is absent, says nothing, or takes too long."""
+    with contextlib.suppress(SourceError):
+        said = run(*command, seconds=_ANSWER_SECONDS, check=False, env={**os.environ, "LC_ALL": "C"})
+        return said.strip() or None
+    return None
 
 
 def pairs(text: str | None) -> list[tuple[str, str]]:
@@ -45,11 +58,16 @@ def _processes(prefix: str) -> Iterator[dict[str, str]]:
                 yield dict(re.findall(r"(\w+):\t(.*)", text))
 
 
-def slurmd_depths() -> set[int]:
-    """For each slurmd in sight, how many PID namespaces it is below ours."""
+def runs(daemon: str) -> bool:
+    """As any user, in this PID namespace."""
+    return any(len(status.get("NSpid", "0").split()) == 1 for status in _processes(f"{daemon}\n"))
+
+
+def depths(daemon: str) -> set[int]:
+    """For each of root's processes of that name, how many PID namespaces it is below ours."""
     return {
         len(status.get("NSpid", "0").split()) - 1
-        for status in _processes("slurmd\n")
+        for status in _processes(f"{daemon}\n")
         if status["Uid"].startswith("0\t")  # any user can give a process that name
     }
 
@@ -72,6 +90,14 @@ def file_system(path: str) -> str:
 
 def is_in_memory(path: str) -> bool:
     return file_system(path) in _IN_MEMORY
+
+
+def may_be_squashed(path: str) -> bool:
+    """Whether root on another host may read this file as nobody."""
+    real = Path(os.path.realpath(path))
+    exports = EXPORTS.read_text(errors="replace") if EXPORTS.exists() else ""
+    squashing = re.findall(r"(?m)^(\S+)\s.*[(,](?:root|all)_squash", exports)
+    return file_system(path) in NETWORK_FILE_SYSTEMS or any(map(real.is_relative_to, squashing))
 
 
 def _mount(path: str) -> tuple[str, str]:
