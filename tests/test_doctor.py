@@ -123,7 +123,7 @@ def test_a_dynamic_node_is_known_by_its_slurmd(doctor, monkeypatch):
     status.parent.mkdir(parents=True)
     status.write_text("Name:\tslurmd\nUid:\t1000\t1000\nNSpid:\t9\n")
     doctor.finds("hooks", "skipped")
-    status.write_text("Name:\tslurmd\nUid:\t0\t0\nNSpid:\t9\n")
+    status.write_text("Name:\tslurmd-wlm\nUid:\t0\t0\nNSpid:\t9\n")
     doctor.finds("hooks", "critical", "Slurm drains this node", "put it back")
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from gpu_accounting.admin.install import units
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.formats import styles
@@ -150,6 +151,13 @@ def test_a_login_that_cannot_write_is_enough_only_where_nothing_is_delivered(doc
 def test_a_read_only_server_is_a_warning(doctor, db):
     with setting(db, "read_only", 1):
         doctor.finds("grants", "warning", "read-only", "name the primary")
+
+
+def test_the_repair_timer_needs_a_ledger(doctor, monkeypatch):
+    monkeypatch.setattr(units, "DIRECTORY", str(doctor.directory))
+    doctor.finds("ledger", "skipped", "none is needed")
+    (doctor.directory / "gpu-accounting-repair.timer").touch()
+    doctor.finds("ledger", "warning", "the repair timer needs the ledger", "init-db --print")
 
 
 def test_every_grant_of_the_ledger_is_checked(doctor, db):

@@ -93,9 +93,10 @@ def test_before_24_05_a_sites_own_script_has_to_call_ours(image):
     assert "stop /s/epilog from running /s/gpu.py" in output and not block(output, "put in:")
 
 
-def test_a_call_that_cannot_be_followed_is_named(image):
-    output = advised(image, "24.11", "Epilog=/e", {"/e": '#!/bin/sh\n"$(dirname "$0")"/record_gpu_usage\n'})
-    assert "/e mentions a record_gpu_usage" in output
+@pytest.mark.parametrize("line", ['"$(dirname "$0")"/record_gpu_usage', "logger record_gpu_usage failed"])
+def test_a_call_that_cannot_be_followed_is_named_and_not_taken_for_ours(image, line):
+    output = advised(image, "24.11", "Epilog=/e", {"/e": f"#!/bin/sh\n{line}\n"})
+    assert "/e mentions a record_gpu_usage" in output and EPILOG in block(output, "put in:")
 
 
 def test_the_iu_script_leaves_its_glob_only_after_slurm_has_stopped_naming_that(image):

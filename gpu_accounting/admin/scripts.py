@@ -29,6 +29,7 @@ USUAL_BINS = ("/usr/bin", "/opt/gpu-accounting/bin")
 _SHELL_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin")  # a hook has none of its own
 _DEPTH_LIMIT = 5
 _CALLED = re.compile(rf"""'(/[^']+)'|(?<![\w$}})"'./-])["']?(/[\w./*?+@-]+)|(/?\b{FRONT})(?![\w.-])""")
+_AS_COMMAND = re.compile(rf"(^|[;&|(!]|\b(exec|if|then|else|do|timeout \S+)\s)\s*{FRONT}")
 _CLEARING = "-caa|--clear-accounted-apps|-r|--gpu-reset|(-am|--accounting-mode)[ =](0|DISABLED)"
 _CLEARS = re.compile(rf"nvidia-smi\b[^;&|]*\s({_CLEARING})(?![\w-])|ClearAccountingPids")
 _HOLDS_SCRIPTS = re.compile(r"(\.d|(pro|epi)log\w*)/?(\*[^/]*)?$", re.IGNORECASE)
@@ -188,7 +189,8 @@ def _calls_in(tree: Tree, line: str, callers: tuple[str, ...]) -> Iterator[Call]
         yield Call(Kind.CLEARS, script, None)
     for quoted, plain, bare in _CALLED.findall(line) if len(callers) < _DEPTH_LIMIT else ():
         if bare:  # after a variable, which is most often the script's own directory; or else on PATH
-            places = [os.path.dirname(script)] if bare.startswith("/") else _SHELL_PATH
+            on_path = _SHELL_PATH if _AS_COMMAND.search(line) else ()  # it may be a word of a message
+            places = [os.path.dirname(script)] if bare.startswith("/") else on_path
             paths = [f"{place}/{FRONT}" for place in places if _is_program(tree, f"{place}/{FRONT}")][:1]
             if not paths:
                 yield Call(Kind.UNCLEAR, script, None)

@@ -50,24 +50,29 @@ def pairs(text: str | None) -> list[tuple[str, str]]:
     return [(key.lower(), value.strip()) for key, value in lines if value.strip() != "(null)"]
 
 
-def _processes(prefix: str) -> Iterator[dict[str, str]]:
+def _processes(program: str) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A name may go on after a hyphen: Debian's slurmd comes back from a reconfigure as slurmd-wlm."""
     for path in PROC.glob("[0-9]*"):
         with contextlib.suppress(OSError):
             text = (path / "status").read_text(errors="replace")
-            if text.startswith(f"Name:\t{prefix}"):
-                yield dict(re.findall(r"(\w+):\t(.*)", text))
+            if re.match(rf"Name:\t{program}[-\n]", text):
+                yield path, dict(re.findall(r"(\w+):\t(.*)", text))
 
 
 def runs(daemon: str) -> bool:
-    """As any user, in this PID namespace."""
-    return any(len(status.get("NSpid", "0").split()) == 1 for status in _processes(f"{daemon}\n"))
+    """In this root: a node's image may be changed on a host that has a slurmd of its own."""
+    for path, _ in _processes(daemon):
+        with contextlib.suppress(OSError):
+            if (path / "root").samefile("/"):
+                return True
+    return False
 
 
 def depths(daemon: str) -> set[int]:
     """For each of root's processes of that name, how many PID namespaces it is below ours."""
     return {
         len(status.get("NSpid", "0").split()) - 1
-        for status in _processes(f"{daemon}\n")
+        for _, status in _processes(daemon)
         if status["Uid"].startswith("0\t")  # any user can give a process that name
     }
 
@@ -76,7 +81,7 @@ def stuck_processes() -> int:
     """How many of ours were killed, and are still held by the kernel."""
     return sum(
         bool(int(status.get("ShdPnd", "0"), 16) >> (signal.SIGKILL - 1) & 1)
-        for status in _processes("gpu-accounting")
+        for _, status in _processes("gpu-accounting")
         if (status["State"][0], status["Threads"]) != ("Z", "1")
     )
 

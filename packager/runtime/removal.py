@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpu_accounting.admin import scripts, slurm
+from gpu_accounting.admin import scripts, slurm, system
 from gpu_accounting.admin.scripts import HOOKS, INSTALLED
 from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core import config as configs
@@ -20,7 +19,7 @@ _UNITS = "/etc/systemd/system"
 
 def main() -> int:
     uses = lines_that_run_us(Tree(), os.environ)
-    if uses and _slurmd_runs():
+    if uses and system.runs("slurmd"):
         _say(
             f"not removed, since the next job could drain this node: {FRONT} is run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks and run `scontrol reconfigure`, or stop slurmd. Then remove again."
@@ -33,7 +32,7 @@ def main() -> int:
         )
     elif os.path.exists(INSTALLED):
         _say(f"{INSTALLED} stays for as long as slurm.conf may name it. It exits 0, and records nothing.")
-    elif _slurmd_runs():
+    elif system.runs("slurmd"):
         _say(f"if slurmd read its configuration while that named {FRONT}, run `scontrol reconfigure` now.")
     if units := sorted(path.name for path in Path(_UNITS).glob("gpu-accounting-*") if path.is_file()):
         _say(
@@ -56,15 +55,6 @@ def lines_that_run_us(tree: Tree, environment: Mapping[str, str]) -> list[str]:
         if tree.real(call.path) == tree.real(FRONT) and tree.real(call.caller or "/") != tree.real(INSTALLED)
     )
     return list(dict.fromkeys(lines))
-
-
-def _slurmd_runs() -> bool:
-    """In this root: a node's image may be changed on a host that has a slurmd of its own."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "comm").read_bytes() == b"slurmd\n" and (process / "root").samefile("/"):
-                return True
-    return False
 
 
 def _say(message: str) -> None:

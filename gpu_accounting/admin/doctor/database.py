@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
-from gpu_accounting.admin.install import package
+from gpu_accounting.admin.install import package, units
+from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core.errors import NewerFormatError, SourceError
 from gpu_accounting.node import slurmconf
 
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     from gpu_accounting.store.health import Health
 
 _CLOCK_SECONDS = 2  # on Slurm 22.05 a record finds its run by time, within 5 s between any two hosts
+# Our own login may not create tables.
+_MAKE_LEDGER = (
+    "as the database's administrator, run what these print: gpu-accounting init-db --print;"
+    " gpu-accounting install --print ledger-grant"
+)
 _WITHOUT = {
     "tres_table": "comments count only the GPUs that nodes report, and jobs without a record cannot be found",
     "step_table": "delivery cannot see when slurmdbd has finished with a row",
@@ -119,16 +125,18 @@ def ledger(host: Host) -> Results:
     if 0 < version < ours:
         yield warning(
             f"the ledger is version {version}, and has no room for all that version {ours} keeps",
-            "gpu-accounting init-db; gpu-accounting install --print ledger-grant",
+            _MAKE_LEDGER,
         )
         return
     if not version and not health.sees_ledger():
-        if host.config.format != "none":
+        if host.config.format == "none":
+            yield warning(
+                "format = none needs the ledger, and this login sees none, so records wait", _MAKE_LEDGER
+            )
+        elif units.has_repair(Tree()):
+            yield warning("the repair timer needs the ledger, and this login sees none", _MAKE_LEDGER)
+        else:
             raise SkipError("this login sees none, and none is needed")
-        yield warning(
-            "format = none needs the ledger, and this login sees none, so records wait",
-            "gpu-accounting init-db; gpu-accounting install --print ledger-grant",
-        )
         return
     if health.is_mysql and not _only_reports(host, health):
         for table, privileges in health.lacking_grants(package.shipped("sql/grant-ledger.sql")).items():
@@ -139,7 +147,7 @@ def ledger(host: Host) -> Results:
     if version:
         yield ok(f"version {version}")
     elif health.can_read(health.VERSION_TABLE):
-        yield warning("the ledger was not made to the end, and is not used", "gpu-accounting init-db")
+        yield warning("the ledger was not made to the end, and is not used", _MAKE_LEDGER)
     else:
         raise SkipError(f"this login cannot read {health.VERSION_TABLE}")
 
