@@ -66,7 +66,8 @@ def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
         admin.follow(steps("docs/install.md", "5.", "The ledger"))
         again = admin.type("ctl", "gpu-accounting install")
         assert "nothing needs changing" in again and "slurm.conf" not in again
-        assert "1 runs copied" in admin.type("ctl", "gpu-accounting repair")
+        admin.type("ctl", "gpu-accounting repair")  # unless the node's second look at its record came first
+        assert cluster.sql("SELECT id_job FROM gpu_job_usage") == [(str(job),)]
         refused = cluster.run("n1", "gpu-accounting install", user="alice", check=False)
         assert refused.returncode == 3 and "run as root" in refused.stderr
 
