@@ -11,6 +11,7 @@ from functools import cached_property
 
 from gpu_accounting.admin import system
 from gpu_accounting.admin.tree import Tree
+from gpu_accounting.formats import scontrol
 from gpu_accounting.node import slurmconf
 
 Release = tuple[int, int]
@@ -59,7 +60,7 @@ class Slurm:
 
     def unstored_tres(self) -> list[str]:
         """The kinds of GPU that the site hands out, and that AccountingStorageTRES lacks."""
-        used = (f"gres/{kind}" for kind in ("gpu", "shard", "mps") if self.lists("GresTypes", kind))
+        used = (f"gres/{kind}" for kind in scontrol.KINDS if self.lists("GresTypes", kind))
         return [kind for kind in used if not self.lists("AccountingStorageTRES", kind)]
 
 

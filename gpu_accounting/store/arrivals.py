@@ -11,7 +11,7 @@ from gpu_accounting.core.errors import FormatError, NewerFormatError
 from gpu_accounting.core.runs import Run, chain
 from gpu_accounting.core.usage import Usage
 from gpu_accounting.formats import comment as comments
-from gpu_accounting.formats import iu
+from gpu_accounting.formats import iu, scontrol
 from gpu_accounting.store import jobtable
 from gpu_accounting.store.database import Database
 from gpu_accounting.store.jobtable import JobTable
@@ -41,7 +41,7 @@ class Arrivals:
         self._jobs = sa.table(f"{cluster}_job_table", *map(sa.column, ("id_job", "time_end", "tres_alloc")))
         tres = sa.table("tres_table", *map(sa.column, ("id", "type", "name")))
         rows = database.optional(sa.select(tres.c.id, tres.c.name).where(tres.c.type == "gres")) or ()
-        self.gpu_keys = [row.id for row in rows if row.name.partition(":")[0] in ("gpu", "shard", "mps")]
+        self.gpu_keys = [row.id for row in rows if row.name.partition(":")[0] in scontrol.KINDS]
         try:
             self._ledger = Ledger.open(database)
         except NewerFormatError:

@@ -36,7 +36,7 @@ class Held(NamedTuple):
 
 def held(gres: Sequence[Gres]) -> Held:
     whole = tuple(item for item in gres if item.kind == "gpu")
-    shares = sum(item.number for item in gres if item.kind in scontrol.SHARED_KINDS)
+    shares = sum(item.number for item in gres if item.kind != "gpu")
     return Held(sum(item.number for item in whole), frozenset(scontrol.indexes_of(whole)), shares)
 
 
