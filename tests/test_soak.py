@@ -18,6 +18,7 @@ SEED = int(os.environ.get("SOAK_SEED", "1"))
 SLURM = os.environ.get("SOAK_SLURM", "24.11")
 ISOLATION = os.environ.get("SOAK_ISOLATION", "OFF")  # as Slurm's manual requires
 CONTROL = os.environ.get("SOAK_CONTROL") == "1"
+WATCH = os.environ.get("SOAK_WATCH") == "1"
 
 # What slurmdbd is told when it meets another writer: a changed row, a lock wait timeout, a deadlock.
 CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
@@ -26,7 +27,7 @@ CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
 @pytest.fixture(scope="module")
 def soak(deb, can_run_cluster):
     with cluster_for(SLURM, deb, ISOLATION) as cluster:
-        made = Soak(cluster, SEED, JOBS, deliver=not CONTROL)
+        made = Soak(cluster, SEED, JOBS, deliver=not CONTROL, watch=WATCH)
         began = time.monotonic()
         made.run()
         print(f"\nSlurm {SLURM}, seed {SEED}, {time.monotonic() - began:.0f} s{', control' * CONTROL}")

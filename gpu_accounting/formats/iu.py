@@ -63,6 +63,8 @@ def entries_of(gpus: Iterable[GpuUsage]) -> list[dict[str, Any]]:
 
 def _is_its_processes(gpu: GpuUsage) -> bool:
     totals = gpu.totals
+    if notes.SHARED in totals.notes and totals.busy_ms is None:
+        return False
     return totals.milligpus == WHOLE and totals.notes.isdisjoint({notes.SAMPLED, notes.NODE_LOST})
 
 

@@ -63,7 +63,8 @@ class Outage(NamedTuple):
 
 
 class Soak:
-    def __init__(self, cluster, seed, jobs, deliver=True):
+    def __init__(self, cluster, seed, jobs, deliver=True, watch=False):
+        self.watch = watch
         """Without `deliver` the hooks only spool until the last job is over: a control for Slurm's losses."""
         self.cluster = cluster
         self.submissions = soak_jobs.draw(random.Random(seed), jobs)
@@ -85,6 +86,8 @@ class Soak:
         self.cluster.add_ledger()
         config = self.cluster.path("ctl", "/etc/slurm/record_gpu_usage.conf")
         settings = config.read_text().replace("# deadline = 5", _DEADLINE)
+        if self.watch:
+            settings = settings.replace("# watch = no", "watch = yes\ninterval = 0.25\ninterim = 20")
         config.write_text(settings if self._deliver else f"[NODE]\n{_DEADLINE}\n")
         self._run_jobs()
         config.write_text(settings)

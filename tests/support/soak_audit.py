@@ -57,6 +57,7 @@ class Audit:
         self.lost, self.twice, self.wrong, self.rows_lost, self.rolled_back = [], [], [], [], []
         self.untold = []  # records that no hook could make
         self.no_energy = []
+        self._watch = soak.watch
         self.doubtful = []
         self.outlived = []
         self.aside = [f"{node}: {name}" for node in NODES for name in _shelf(cluster, node, "aside")]
@@ -119,12 +120,19 @@ class Audit:
             elif not told:
                 continue
             elif row.shards:
-                self._check_shard(name, row, found[0])
+                self._check_shard(name, row, printed, found[0])
             else:
                 self._check_gpus(name, row, told, printed, found[0], bool(doubtful))
 
-    def _check_shard(self, name, row, stored):
+    def _check_shard(self, name, row, printed, stored):
         share = row.shards / SHARDS_PER_GPU
+        if self._watch and (stored.processes or stored.totals["busy_seconds"] is not None):
+            found, own = ({process[:3] for process in side} for side in (stored.processes, printed))
+            is_whole = stored.notes == {"shared"} and stored.totals["busy_seconds"] is not None
+            self.counts["whole records of shards"] += is_whole
+            if found - own or (is_whole and found != own) or stored.totals["gpu_count"] != share:
+                self.wrong.append(f"{name}: expected {printed}, found {stored}")
+            return
         expected = dict(zip(TOTALS, (share, share * (row.end - row.start), 0, None, None)))
         if (stored.totals, stored.notes, stored.processes) != (expected, {"shared"}, []):
             self.wrong.append(f"{name}: expected {expected} and the note shared, found {stored}")
@@ -162,6 +170,10 @@ class Audit:
         # Each GPU's busy time is rounded to a millisecond.
         slack = {**dict.fromkeys(TOTALS, 0), "busy_seconds": 0.001 * row.gpus}
         totals = stored.totals
+        if self._watch and peak <= (totals["peak_memory_mib"] or 0) <= sum(
+            p.peak_memory_mib for p in printed
+        ):
+            expected["peak_memory_mib"] = totals["peak_memory_mib"]  # of processes that were alive together
         if len(set(stored.gpus)) != measured or any(
             totals[key] is None or abs(totals[key] - expected[key]) > slack[key] for key in TOTALS
         ):

@@ -102,7 +102,8 @@ class Track(NamedTuple):
         if _is_in_doubt(census, tally.count, tally.percent_ms):
             found.discard(notes.TRUNCATED)
             figures = figures._replace(busy_ms=None)
-            processes = [process._replace(utilization=None) for process in processes or ()]
+            if census.under_server:
+                processes = [process._replace(utilization=None) for process in processes or ()]
             if not tally.count:
                 peak_mib = known_max(samples.memory_mib) or None
                 figures = Figures(peak_memory_mib=peak_mib, peak_memory_upper_mib=peak_mib)
