@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpu_accounting.core.errors import FormatError
@@ -118,11 +118,22 @@ def known_fields(values: dict[str, Any]) -> dict[str, Any]:
 def read_processes(fields: Fields) -> tuple[Process, ...] | None:
     if "processes" not in fields:
         return None
-    return tuple(map(_read_process, fields.items("processes")))
+    processes = tuple(map(_read_process, fields.items("processes")))
+    if "steps" not in fields:
+        return processes
+    steps = [Fields({"step": step}).maybe_text("step") for step in fields.items("steps")]
+    if len(steps) != len(processes):
+        raise FormatError("steps is not valid")
+    return tuple(process._replace(step=step) for process, step in zip(processes, steps))
 
 
-def write_processes(processes: Iterable[Process] | None) -> list[tuple[Any, ...]] | None:
-    return None if processes is None else [p if p.step is not None else p[:-1] for p in processes]
+def write_processes(processes: Sequence[Process] | None) -> dict[str, Any]:
+    """Steps stand apart, since readers may count on a process being a list of six."""
+    steps = [process.step for process in processes or ()]
+    return {
+        "processes": processes and [process[:6] for process in processes],
+        "steps": steps if any(steps) else None,
+    }
 
 
 def _read_process(values: object) -> Process:
@@ -136,7 +147,6 @@ def _read_process(values: object) -> Process:
         fields.maybe_integer("utilization"),
         fields.maybe_integer("memory_utilization"),
         fields.maybe_integer("peak_memory_mib"),
-        fields.maybe_text("step"),
     )
 
 
@@ -185,7 +195,7 @@ def _write_gpu(gpu: GpuRecord) -> dict[str, Any]:
             **gpu.identity._asdict(),
             **gpu._asdict(),
             "identity": None,
-            "processes": write_processes(gpu.processes),
+            **write_processes(gpu.processes),
             "notes": sorted(gpu.notes),
             "figures": known_fields(gpu.figures._asdict()) if gpu.figures else None,
             "activity": write_activity(gpu.activity),

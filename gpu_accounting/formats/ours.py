@@ -45,7 +45,7 @@ def _encode_node(node: NodeUsage) -> dict[str, Any]:
 
 def _encode_gpu(gpu: GpuUsage) -> dict[str, Any]:
     figures = {**gpu.identity._asdict(), **_encode_totals(gpu.totals), **gpu._asdict()}
-    figures.update(processes=write_processes(gpu.processes), activity=write_activity(gpu.activity))
+    figures.update(write_processes(gpu.processes), activity=write_activity(gpu.activity))
     return known_fields({**figures, "identity": None, "totals": None})
 
 

@@ -49,7 +49,7 @@ def unread(identity: Identity, note: str, problem: str | None = None) -> Snapsho
 
 def encode(snapshot: Snapshot) -> dict[str, Any]:
     values = {**snapshot.identity._asdict(), **snapshot._asdict(), "identity": None}
-    values["processes"] = write_processes(snapshot.processes)
+    values.update(write_processes(snapshot.processes))
     return known_fields({key: sorted(v) if isinstance(v, frozenset) else v for key, v in values.items()})
 
 
