@@ -56,7 +56,7 @@ def test_a_bad_line_is_named_and_its_default_used(tmp_path, line):
 
 
 def test_neither_a_stray_line_nor_a_repr_gives_the_password_away(tmp_path):
-    found = load(tmp_path, "[DATABASE]\npassword hunter2\npassword = hunter2\n")
+    found = load(tmp_path, "[DATABASE]\npassword hunter2\npassword = hunter2\nhunter2=x\nport = 1 hunter2\n")
     assert "line 2" in found.problems[0]
     assert "hunter2" not in repr(found)
 

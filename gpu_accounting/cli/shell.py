@@ -76,14 +76,14 @@ class Progress:
             print(" " * len(self._shown), end="\r", file=sys.stderr, flush=True)
 
 
-def watch(items: Iterable[Any]) -> Iterable[Any]:
-    def counted() -> Iterator[Any]:
+def counted(items: Iterable[Any]) -> Iterable[Any]:
+    def passing() -> Iterator[Any]:
         with contextlib.closing(Progress()) as progress:
             for item in items:
                 progress.add(1)
                 yield item
 
-    return counted() if sys.stderr.isatty() else items
+    return passing() if sys.stderr.isatty() else items
 
 
 def completion_variable(program: str) -> str:

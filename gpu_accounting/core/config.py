@@ -145,19 +145,29 @@ def settings(text: str, problems: list[str]) -> Iterator[tuple[str, str, str]]:
             problems.append(f"line {number} is neither [SECTION] nor key = value; it is ignored")
 
 
+def _unknown(section: str, key: str) -> str:
+    import difflib
+
+    home = next((f"; it belongs under [{name}]" for name in _KEYS if key in _KEYS[name]), "")
+    # A password on a line of its own can read as a key, so only a near miss is quoted.
+    if section == "DATABASE" and not home and not difflib.get_close_matches(key, _KEYS[section], cutoff=0.75):
+        return "[DATABASE] has a key that is not known"
+    return f"[{section}] {key} is not a known key{home}"
+
+
 def parse(text: str, path: str) -> Config:
     problems: list[str] = []
     found: dict[str, dict[str, Any]] = {section: {} for section in _KEYS}
     for section, key, value in settings(text, problems):
         convert = _KEYS.get(section, {}).get(key)
         if convert is None:
-            home = next((f"; it belongs under [{name}]" for name in _KEYS if key in _KEYS[name]), "")
-            problems.append(f"[{section}] {key} is not a known key{home}")
+            problems.append(_unknown(section, key))
         elif value:
             try:
                 found[section][key] = convert(value)
             except ValueError as wanted:
-                problems.append(f"[{section}] {key} = {value!r} is not {wanted}; the default is used")
+                quoted = f" = {value!r}" * (section != "DATABASE")  # a password may have strayed into it
+                problems.append(f"[{section}] {key}{quoted} is not {wanted}; the default is used")
     return Config(
         path,
         cluster=found["CLUSTER"].get("name"),

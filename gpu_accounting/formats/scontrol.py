@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from gpu_accounting.core import hostlist
+from gpu_accounting.core import hostlist, mig
 
 KINDS = ("gpu", "shard", "mps")
 
 _ITEM = re.compile(r"([^,()\s]+)(?:\(([^()]*)\))?")
 _COUNT = re.compile(r"([0-9]{1,18})([KMG]?)")
-_PROFILE = re.compile(r"\dg\.\d+gb")
 _PLACES = re.compile(r"(?:^ {5}Nodes=.*\n)+", re.MULTILINE)
 _PLACE = re.compile(r"Nodes=(\S+) .* GRES=(\S*)")
 
@@ -26,7 +25,7 @@ class Gres(NamedTuple):
 
     @property
     def is_slice(self) -> bool:
-        return bool(_PROFILE.search(self.type))
+        return mig.is_profile(self.type)
 
 
 class Node(NamedTuple):

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
+from gpu_accounting.core.mig import is_profile
 from gpu_accounting.node import slurmconf
 
 _MAX_DEVICES = 1024  # bounds the work that a mistyped count can cause
@@ -43,7 +44,7 @@ class _Device(NamedTuple):
 
     @property
     def is_slice(self) -> bool:
-        return "nvidia-cap" in self.file or bool(re.search(r"\dg\.\d+gb", self.type))
+        return "nvidia-cap" in self.file or is_profile(self.type)
 
 
 class Layout:

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from gpu_accounting.core import config, hostlist, notes
+from gpu_accounting.core import hostlist, notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.record import GpuRecord, Identity, Record
-from gpu_accounting.node import nvml, reading
+from gpu_accounting.node import nvml, reading, slurmconf
 from gpu_accounting.node.environment import device_list
 from gpu_accounting.node.gres import Card, Layout
 from gpu_accounting.node.owners import NOBODY, owner_of
@@ -67,7 +67,7 @@ class Reader:
         self._question = question
         self._node = node
         self._numbers = next((list(n) for nodes, n in question.places if hostlist.contains(nodes, node)), [])
-        self._layout = Layout.read(_slurm_conf(), node)
+        self._layout = Layout.read(slurmconf.locate(os.environ), node)
         self._sluid = (owner_of(os.getpid()) or NOBODY).sluid if question.inside else None
         self._opening: threading.Thread | None = None
         self._started = False
@@ -203,12 +203,6 @@ class Reader:
         if self._sluid is None:
             return None
         return self._question.job_id if owner.sluid == self._sluid else ANOTHER_JOB
-
-
-def _slurm_conf() -> str:
-    """Under configless Slurm only hooks and jobs are told where slurmd keeps its copy."""
-    path = config.slurm_conf(os.environ)
-    return path if os.path.exists(path) else "/run/slurm/conf/slurm.conf"
 
 
 def _is_silent(inventory: Inventory, index: int) -> bool:

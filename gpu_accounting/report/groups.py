@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_accounting.core import notes
+from gpu_accounting.core import mig, notes
 from gpu_accounting.core.arithmetic import percent
 from gpu_accounting.core.site import Site
 from gpu_accounting.report.pieces import Kinds
@@ -16,7 +15,6 @@ from gpu_accounting.report.units import HOUR_MS, KWH_JOULES
 
 RUNNING = "running"
 
-_SLICE = re.compile(r"\dg\.\d+gb")
 _NO_RECORD_CAUSES = (RUNNING, notes.NO_RECORD, notes.MISSING_NODES, notes.MISSING_GPUS)
 _RECORD_CAUSES = (
     notes.SHARED,
@@ -51,7 +49,7 @@ class Group:
     ) -> None:
         gpu_ms, reported_ms, measured_ms, busy_ms, joules, peak_mib = cell
         self.jobs += jobs
-        slice_ms = gpu_ms * sum(share for kind, share in kinds if _SLICE.search(kind))
+        slice_ms = gpu_ms * sum(share for kind, share in kinds if mig.is_profile(kind))
         if not slice_ms and notes.MIG in codes:  # the site does not count GPUs by type
             slice_ms = gpu_ms if not measured_ms else reported_ms - measured_ms
         self.slice_ms += slice_ms
@@ -65,7 +63,7 @@ class Group:
             self.peak_memory_mib = max(self.peak_memory_mib or 0, peak_mib)
         for kind, share in kinds:
             # A slice is never charged as a whole GPU for want of a rate of its own.
-            is_slice = _SLICE.search(kind) or (not kind and slice_ms)
+            is_slice = mig.is_profile(kind) or (not kind and slice_ms)
             rate = rates.get(kind.lower(), None if is_slice else rates.get("default"))
             if rate is None:
                 self.unpriced_ms += gpu_ms * share

@@ -32,6 +32,7 @@ _REMEDIES = {
     _ACCESS_DENIED: "check user and password in {path}",
     (1044, 1049): "check database in {path}, and the login's grant",
     (1040, 1203, 1226): "it has no connection free; try again shortly",
+    (1130,): "give this host a login: gpu-accounting install --print grant",
     (1129,): "run FLUSH HOSTS on the server",
     (1142, 1143): "give the login its grant from sql/",
     (1146,): "check the cluster's name, and database in {path}",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from gpu_accounting.admin import secrecy
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
 from gpu_accounting.core import site
@@ -24,7 +23,7 @@ def config(host: Host) -> Results:
         remedy = "sudo gpu-accounting doctor" if denied else "name the configuration with --config"
         yield unknown(f"{own.why_no_database}, so what depends on it is not checked", remedy)
         return
-    for problem in secrecy.problems(own):
+    for problem in own.problems:
         yield warning(problem, f"edit {own.path}; docs/configuration.md lists the keys")
     if host.has_gpus is not False and not own.database and not own.forward_dir:
         yield warning(

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpu_accounting.admin import secrecy, system
+from gpu_accounting.admin import system
 from gpu_accounting.admin.install import package
 from gpu_accounting.admin.install.plan import Plan
 from gpu_accounting.admin.slurm import Slurm
@@ -77,7 +77,7 @@ def set_up(slurm: Slurm, path: str, wishes: Wishes, plan: Plan) -> Config:
     else:
         fresh = ", with a new password" if config.database and wishes.copy is None else ""
         plan.add(f"write {path}, mode 0600{fresh}", lambda: tree.write(path, new, 0o600))
-    plan.notes += secrecy.problems(config)
+    plan.notes += config.problems
     if not config.database and not config.forward_dir:
         remedy = "Run install again with --config-from and a copy from slurmdbd's host, or with --db-host"
         plan.notes.append(
