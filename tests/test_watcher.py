@@ -216,7 +216,12 @@ def test_after_a_crash_a_flush_spools_the_last_checkpoint_and_a_late_epilog_does
     driver = node.fit(Gpu())
     node.hook("prolog", start=start)
     burst(driver, 0, 5)
-    looked(node, times=6)
+    wait_until(
+        lambda: (
+            b"[5000004," in next(node.directory.glob("state/checkpoints/lab.*"), node.config).read_bytes()
+        ),
+        "a copy",
+    )
     crash(node, reboot=reboot)
     node.flush(expect=75)
     node.hook("epilog", start=start)

@@ -109,8 +109,8 @@ class Watcher:
         for name, run in self._runs.items():
             self._runs[name] = run = run._replace(interval=interval).follow(reading.looks, reading.owners)
             durable = now >= self._copy_due[name]
-            if durable:  # a crash costs at most a tenth of the run
-                self._copy_due[name] = now + min(_COPY_SECONDS, max(interval, (run.at - run.began) / 10))
+            if durable:  # a crash costs at most a fifth of the run
+                self._copy_due[name] = now + min(_COPY_SECONDS, max(interval, (run.at - run.began) / 4))
             with self._attempt("write a checkpoint"):
                 self._checkpoints.save(name, run, durable=durable)
         self._pause = min(interval, 1.25 * self._pause)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Collection
 from functools import partial
@@ -13,14 +12,15 @@ from gpu_accounting.node import nvml, owners
 from gpu_accounting.node.nvml.gpm import Meter
 from gpu_accounting.node.owners import Owners
 from gpu_accounting.node.snapshot import Snapshot
-from gpu_accounting.node.survey import Inventory, in_turn
+from gpu_accounting.node.survey import Inventory
+from gpu_accounting.node.watch.crew import Crew
 from gpu_accounting.node.watch.track import Look
 
 _ANSWER_SECONDS = 1
 _OPEN_SECONDS = 20
 _REOPEN_SECONDS = 60
 _PING_SECONDS = 5
-_LOOKS_A_ROUND = 4
+_LOOKS_A_ROUND = 5
 
 
 class Reading(NamedTuple):
@@ -70,7 +70,7 @@ class Sampler:
         self._gpus: dict[str, _Gpu] = {}
         self._asked: set[str] = set()
         self._opened = self._pinged = float("-inf")
-        self._busy: dict[str, threading.Event] = {}
+        self._crew = Crew(self._failed)
 
     @property
     def lost_a_gpu(self) -> bool:
@@ -81,9 +81,7 @@ class Sampler:
     @property
     def is_held(self) -> bool:
         """Whether a thread has not come back from the driver."""
-        return not all(done.is_set() for done in self._busy.values()) or bool(
-            self._inventory and self._inventory.silent
-        )
+        return bool(self._crew.busy or (self._inventory and self._inventory.silent))
 
     def read(self, uuids: Collection[str]) -> Reading:
         """A look at each of the GPUs that answers in time."""
@@ -116,21 +114,8 @@ class Sampler:
                 self._gpus[uuid] = _Gpu(device)
 
     def _run(self, tasks: dict[str, Callable[[], None]]) -> None:
-        """A task is left out for as long as its last run has not returned."""
-
-        def guarded(name: str, done: threading.Event) -> None:
-            try:
-                tasks[name]()
-            except Exception as error:
-                self._complain(
-                    f"cannot read {name}: {error if isinstance(error, SourceError) else repr(error)}"
-                )
-            finally:
-                done.set()
-
-        self._busy = {name: done for name, done in self._busy.items() if not done.is_set()}
-        started = {name: threading.Event() for name in tasks if name not in self._busy}
-        self._busy.update(started)
-        in_turn((partial(guarded, *item) for item in started.items()), time.monotonic() + _ANSWER_SECONDS)
-        for name in (name for name, done in started.items() if not done.is_set()):
+        for name in self._crew.run(tasks, _ANSWER_SECONDS):
             self._complain(f"{name} is slow to answer, and is not sampled until it does")
+
+    def _failed(self, name: str, error: Exception) -> None:
+        self._complain(f"cannot read {name}: {error if isinstance(error, SourceError) else repr(error)}")
