@@ -23,6 +23,7 @@ from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.report.summary import Summary
 
 _POLL_SECONDS = 0.2
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP)  # the terminal sends the command Ctrl-C itself
 
 
 class NotRunError(GpuAccountingError):
@@ -55,13 +56,16 @@ def _user() -> str:
 
 def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
     """Run the command. Return its status, and the pids seen meanwhile that do not descend from it."""
-    try:
-        child = subprocess.Popen(words)
-    except OSError as error:
-        raise NotRunError(f"cannot run {words[0]}: {error.strerror}; check its name and PATH") from error
-    is_own = {child.pid: True}
-    with _signals_passed_to(child):
+    with _signals_held() as received:
+        try:
+            child = subprocess.Popen(words)
+        except OSError as error:
+            raise NotRunError(f"cannot run {words[0]}: {error.strerror}; check its name and PATH") from error
+        is_own = {child.pid: True}
         while child.poll() is None:
+            while received:
+                if (number := received.pop(0)) in _PASSED_ON:
+                    child.send_signal(number)
             _classify(is_own)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
@@ -70,13 +74,15 @@ def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
 
 
 @contextlib.contextmanager
-def _signals_passed_to(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Outlive the command, to report and to restore the mode. The terminal sends it Ctrl-C itself."""
-    before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGQUIT)}
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        before[number] = signal.signal(number, lambda received, _: child.send_signal(received))
+def _signals_held() -> Iterator[list[int]]:
+    """Outlive the command from its very start, to report and to restore the mode."""
+    received: list[int] = []
+    heeded = (
+        n for n in (*_PASSED_ON, signal.SIGINT, signal.SIGQUIT) if signal.getsignal(n) != signal.SIG_IGN
+    )
+    before = {number: signal.signal(number, lambda which, _: received.append(which)) for number in heeded}
     try:
-        yield
+        yield received
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
