@@ -120,7 +120,7 @@ def test_a_shard_has_its_own_processes_and_its_fraction():
     loads = [Load(1, 98, 10, 500), Load(1, 98, 70, 9000, NEIGHBOUR), Load(1, 98, 5, 700, NOBODY)]
     gpu = Bench(*loads, divisions=4).watch(100).gpu(100, shards=1)
     assert [(process.pid, process.step) for process in gpu.processes] == [(100, "0")]
-    assert gpu.totals == (250, 25_000, 25_000, 9800, 500, 500, None, {"shared"})
+    assert gpu.totals[:8] == (250, 25_000, 25_000, 9800, 500, 500, None, {"shared"})
 
 
 def test_a_shard_that_takes_more_than_its_share_has_used_all_of_it():

@@ -10,6 +10,7 @@ from gpu_accounting.core.record import Figures, Process
 # Slurm's times are whole seconds, and the clocks that we compare agree no better than that.
 _CLOCK_GRAIN_US = 1_000_000
 SKEW_LIMIT_SECONDS = 300  # munge refuses hosts whose clocks are further apart
+IGNORED_DOUBT = 0.05  # of a GPU's run
 
 
 def known_sum(values: Iterable[int | None]) -> int | None:

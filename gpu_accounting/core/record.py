@@ -28,6 +28,8 @@ class Process(NamedTuple):
     memory_utilization: int | None
     peak_memory_mib: int | None
     step: str | None = None  # only the watcher can tell
+    # `utilization` before it was rounded down, from a driver that has the v2 statistics.
+    exact_utilization: float | None = None
 
     @property
     def end_us(self) -> int:
@@ -49,6 +51,7 @@ class Identity(NamedTuple):
     name: str | None = None
     memory_total_mib: int | None = None
     power_limit_watts: int | None = None
+    driver_version: str | None = None
 
 
 class Figures(NamedTuple):
@@ -91,6 +94,8 @@ class GpuRecord(NamedTuple):
     figures: Figures | None = None
     activity: Activity | None = None
     own: GpuRecord | None = None  # what stands in its place if the job had only a share of the GPU
+    # Slurm does not keep the node's jobs to their own GPUs.
+    unconstrained: bool = False
 
 
 class Record(NamedTuple):
@@ -119,20 +124,33 @@ def read_processes(fields: Fields) -> tuple[Process, ...] | None:
     if "processes" not in fields:
         return None
     processes = tuple(map(_read_process, fields.items("processes")))
-    if "steps" not in fields:
-        return processes
-    steps = [Fields({"step": step}).maybe_text("step") for step in fields.items("steps")]
-    if len(steps) != len(processes):
-        raise FormatError("steps is not valid")
-    return tuple(process._replace(step=step) for process, step in zip(processes, steps))
+    if "steps" in fields:
+        steps = _beside(fields, "steps", len(processes))
+        processes = tuple(p._replace(step=one.maybe_text("steps")) for p, one in zip(processes, steps))
+    if "exact_utilizations" in fields:
+        shares = _beside(fields, "exact_utilizations", len(processes))
+        processes = tuple(
+            process._replace(exact_utilization=one.maybe_number("exact_utilizations"))
+            for process, one in zip(processes, shares)
+        )
+    return processes
+
+
+def _beside(fields: Fields, key: str, count: int) -> list[Fields]:
+    """The items of a list that has one for each process."""
+    if len(fields.items(key)) != count:
+        raise FormatError(f"{key} is not valid")
+    return [Fields({key: item}) for item in fields.items(key)]
 
 
 def write_processes(processes: Sequence[Process] | None) -> dict[str, Any]:
-    """Steps stand apart, since readers may count on a process being a list of six."""
+    """Later fields stand apart, since readers may count on a process being a list of six."""
     steps = [process.step for process in processes or ()]
+    shares = [process.exact_utilization for process in processes or ()]
     return {
         "processes": processes and [process[:6] for process in processes],
         "steps": steps if any(steps) else None,
+        "exact_utilizations": shares if shares.count(None) < len(shares) else None,
     }
 
 
@@ -179,6 +197,7 @@ def read_identity(fields: Fields) -> Identity:
         fields.maybe_text("name"),
         fields.maybe_integer("memory_total_mib"),
         fields.maybe_integer("power_limit_watts"),
+        fields.maybe_text("driver_version"),
     )
 
 
@@ -245,4 +264,5 @@ def _read_gpu(fields: Fields) -> GpuRecord:
         else None,
         activity=read_activity(fields),
         own=_read_gpu(fields.child("own")) if "own" in fields else None,
+        unconstrained=fields.flag("unconstrained"),
     )

@@ -27,6 +27,8 @@ class Totals(NamedTuple):
     peak_memory_upper_mib: int | None = None
     energy_joules: int | None = None
     notes: frozenset[str] = frozenset()
+    # The most that `busy_ms` can have been before the driver rounded each process's utilisation down.
+    busy_upper_ms: int | None = None
 
     @property
     def utilization(self) -> float | None:
@@ -70,6 +72,7 @@ class GpuUsage(NamedTuple):
     last_end: int | None = None
     processes: tuple[Process, ...] | None = None  # the watcher may list only the first of very many
     activity: Activity | None = None
+    unconstrained: bool = False  # Slurm does not keep the node's jobs to their own GPUs
 
 
 class NodeUsage(NamedTuple):

@@ -29,6 +29,9 @@ class Snapshot(NamedTuple):
     divisions: int | None = None
     notes: frozenset[str] = frozenset()
     problem: str | None = None  # for the log
+    uptime: float | None = None  # CLOCK_BOOTTIME at `at`, which no setting of the clock moves
+    unaccounted: frozenset[int] = frozenset()  # pids that are on the GPU, though it has no record of them
+    unconstrained: bool = False  # Slurm does not keep the node's jobs to their own GPUs
 
     @property
     def finished(self) -> list[Process]:
@@ -39,8 +42,10 @@ class Gauge(NamedTuple):
     """What a GPU or MIG slice is doing at one moment. None is unknown."""
 
     utilization: int | None = None  # of the whole GPU, over the driver's last sample period
-    memory_used_mib: int | None = None  # includes what the driver keeps for itself
+    memory_used_mib: int | None = None  # older drivers include what they keep for themselves
     processes: dict[int, int | None] | None = None  # the MiB that each living pid holds
+    # The mean of the driver's own samples since the watcher's last look, if they cover all of that time.
+    mean_utilization: float | None = None
 
 
 def unread(identity: Identity, note: str, problem: str | None = None) -> Snapshot:
@@ -68,4 +73,7 @@ def decode(values: object) -> Snapshot:
         divisions=fields.maybe_integer("divisions"),
         notes=fields.words("notes"),
         problem=fields.maybe_text("problem"),
+        uptime=fields.maybe_number("uptime"),
+        unaccounted=frozenset(fields.items("unaccounted") if "unaccounted" in fields else ()),
+        unconstrained=fields.flag("unconstrained"),
     )

@@ -33,7 +33,7 @@ def figures(totals: Totals) -> dict[str, Any]:
 
 
 def read_totals(row: sa.Row[Any]) -> Totals:
-    totals = Totals._make(getattr(row, key) for key in Totals._fields)
+    totals = Totals._make(getattr(row, key, None) for key in Totals._fields)
     return totals._replace(notes=frozenset(row.notes.split(",")) - {""})
 
 
@@ -83,7 +83,7 @@ def write_gpu(gpu: GpuUsage) -> dict[str, Any]:
 
 
 def read_gpu(row: sa.Row[Any], listed: list[Process]) -> GpuUsage:
-    identity = Identity(row.gpu_index, *(getattr(row, key) for key in Identity._fields[1:]))
+    identity = Identity(row.gpu_index, *(getattr(row, key, None) for key in Identity._fields[1:]))
     kept = tuple(listed) if listed or row.process_count == 0 else None
     activity = read_activity(Fields({"activity": json.loads(getattr(row, "activity", None) or "null")}))
     return GpuUsage(

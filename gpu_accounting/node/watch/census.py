@@ -54,7 +54,7 @@ class Census(NamedTuple):
 
     def processes(self) -> list[Process]:
         """Those that are listed, and the living."""
-        return [*map(Process._make, json.loads(f"[{self.listed[1:]}]")), *self.charged]
+        return [*(Process(*values) for values in json.loads(f"[{self.listed[1:]}]")), *self.charged]
 
 
 def begin(prolog: Snapshot, *, shared: bool) -> Census:
