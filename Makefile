@@ -1,5 +1,7 @@
 PYTHON ?= python3
 SLURM ?= 24.11
+OTHER_SLURMS ?= 22.05 26.05
+SOAK_JOBS ?= 2000
 VENV := .venv
 OLD_VENV := .venv-3.9
 HARNESS := PYTHONPATH=slurm $(PYTHON) -m harness
@@ -9,7 +11,7 @@ MAINTAINER ?= unspecified
 export RELEASE MAINTAINER
 PACKAGER := $(VENV)/bin/python -m packager --wheel dist/*.whl --release "$$RELEASE" --maintainer "$$MAINTAINER"
 
-.PHONY: demo test lint test-3.9 test-gpu tools soak wheel deb rpm packages cluster-up cluster-shell cluster-down clean
+.PHONY: demo test lint test-3.9 test-releases test-gpu tools soak wheel deb rpm packages cluster-up cluster-shell cluster-down clean
 
 demo: $(VENV)/installed
 	@$(VENV)/bin/gpu-accounting demo
@@ -27,6 +29,14 @@ lint: $(VENV)/developing
 test-3.9: $(VENV)/developing tools
 	@tests/on-oldest-python $(OLD_VENV)
 
+# Not part of `make test`: 26.05 comes from Debian's testing suite, which changes from day to day.
+test-releases: $(VENV)/developing tools
+	@status=0; for release in $(OTHER_SLURMS); do \
+		echo "Slurm $$release"; \
+		TEST_SLURM=$$release $(VENV)/bin/pytest --numprocesses=3 --dist=loadgroup \
+			-m cluster --ignore=tests/test_system_packages.py || status=1; \
+	done; exit $$status
+
 test-gpu: $(VENV)/developing
 	$(VENV)/bin/pytest -m gpu
 
@@ -34,7 +44,7 @@ tools:
 	@tests/install-tools
 
 soak: $(VENV)/developing tools
-	SOAK_JOBS=2000 $(VENV)/bin/pytest -s tests/test_soak.py
+	TEST_SLURM=$(SLURM) SOAK_JOBS=$(SOAK_JOBS) $(VENV)/bin/pytest -s tests/test_soak.py
 
 # The sdist, and from it the wheel.
 wheel: $(VENV)/building

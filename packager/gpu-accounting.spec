@@ -9,8 +9,8 @@ Name: gpu-accounting
 Version: {version}
 Release: {release}
 Summary: {summary}
-# rpmbuild insists on this tag.
-License: Not stated; the bundled libraries have their own
+# Ours is MIT. The others are those of the libraries in bundled.txt.
+License: MIT AND BSD-3-Clause AND PSF-2.0 AND GPL-2.0-only WITH Universal-FOSS-exception-1.0
 Packager: {maintainer}
 BuildArch: noarch
 AutoReqProv: no

@@ -19,6 +19,8 @@ PROJECT = HERE.parent
 SHIPPED = "usr/lib/gpu-accounting/shipped"
 DATA = "usr/share/gpu-accounting"
 DOCS = "usr/share/doc/gpu-accounting"
+# Under /usr/share/doc, a system that installs no documentation would drop them.
+LICENCES = "usr/share/licenses/gpu-accounting"
 
 # Root runs this, so -I keeps out PYTHON* variables, the user's modules and the working directory, and -S
 # the system's site-packages. It is the same in every version, since it is replaced before the code is.
@@ -59,7 +61,8 @@ def stage(wheel: Path, root: Path, cache: Path) -> Tree:
     for example in (root / DATA).rglob("*"):
         if example.is_file():
             write(example, example.read_text("utf-8").replace("/opt/gpu-accounting/bin/", "/usr/bin/"))
-    _add_documents(root, bundled)
+    _add_licences(root, bundled)
+    _add_documents(root)
     for path in root, *root.rglob("*"):
         path.chmod(0o755 if path.is_dir() or path.parent == root / "usr/bin" else 0o644)
     versions = {library.metadata["Name"]: library.version for library in bundled}
@@ -86,14 +89,19 @@ def _add_commands(root: Path, product: PathDistribution) -> None:
     write(root / "usr/bin/gpu-accounting-python", _LAUNCHER.format(call="python(release)"))
 
 
-def _add_documents(root: Path, bundled: list[PathDistribution]) -> None:
-    shutil.copytree(PROJECT / "docs", root / DOCS / "docs")
-    shutil.copy(PROJECT / "README.md", root / DOCS)
-    # Under /usr/share/doc, a system that installs no documentation would drop them.
+def _add_licences(root: Path, bundled: list[PathDistribution]) -> None:
+    our_licence = (PROJECT / "LICENSE").read_text("utf-8")
+    write(root / LICENCES / "LICENSE", our_licence)
     for library in bundled:
         name = f"{library.metadata['Name']}-{library.version}.txt"
-        write(root / "usr/share/licenses/gpu-accounting" / name, libraries.licence(library))
-    shutil.copy(HERE / "copyright", root / DOCS)
+        write(root / LICENCES / name, libraries.licence(library))
+    # Where Debian's users look.
+    write(root / DOCS / "copyright", f"{our_licence}\n{(HERE / 'copyright').read_text('utf-8')}")
+
+
+def _add_documents(root: Path) -> None:
+    shutil.copytree(PROJECT / "docs", root / DOCS / "docs")
+    shutil.copy(PROJECT / "README.md", root / DOCS)
     # In a process that sees the staged commands and click, and not those of this Python.
     program = "import sys; sys.path += sys.argv[2:]; from packager import manuals; manuals.main(sys.argv[1])"
     run(sys.executable, "-ISB", "-c", program, root, root / SHIPPED, PROJECT)

@@ -9,22 +9,19 @@ from harness.standin import loads
 
 from .support.host import wait_until
 from .support.jobs import drained, report, reported
+from .support.release import SLURM
+
+pytestmark = pytest.mark.xdist_group("cluster")
 
 
 def load(utilization, seconds=1, memory=1024, options=""):
     return f"gpu-load --seconds {seconds} --utilization {utilization} --memory {memory} {options}"
 
 
-RELEASES = [
-    pytest.param(("24.11", "lab"), id="24.11", marks=pytest.mark.xdist_group("24.11")),
-    pytest.param(("22.05", "Big-Red"), id="22.05", marks=pytest.mark.xdist_group("22.05")),
-]
-
-
-@pytest.fixture(scope="module", params=RELEASES)
-def started(request, deb, can_run_cluster):
-    release, name = request.param
-    with Cluster(release, deb=deb, name=name) as made:
+@pytest.fixture(scope="module")
+def started(deb, can_run_cluster):
+    # Slurm lower-cases the name, and its tables' names then need quoting.
+    with Cluster(SLURM, deb=deb, name="Big-Red") as made:
         yield made
 
 

@@ -10,6 +10,7 @@ from harness.standin import DEFAULT_DRIVER, loads
 
 from .support.host import wait_until
 from .support.jobs import drained, report, reported
+from .support.release import SLURM
 
 pytestmark = pytest.mark.xdist_group("cluster_faults")
 
@@ -21,7 +22,7 @@ _gates = count()
 
 @pytest.fixture(scope="module")
 def running(deb, can_run_cluster):
-    with Cluster("24.11", deb=deb, packages=["reportseff"]) as made:
+    with Cluster(SLURM, deb=deb, packages=["reportseff"]) as made:
         made.add_ledger()
         yield made
 

@@ -1,7 +1,6 @@
-"""The views of the present on real Slurm, with stand-in GPUs. TEST_SLURM=22.05 takes that release."""
+"""The views of the present on real Slurm, with stand-in GPUs."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +9,7 @@ from harness.standin import loads
 
 from .support.host import wait_until
 from .support.jobs import drained, reported
+from .support.release import SLURM
 
 pytestmark = pytest.mark.xdist_group("live")
 
@@ -20,7 +20,7 @@ def load(utilization, memory=1024, seconds=600):
 
 @pytest.fixture(scope="module")
 def started(deb, can_run_cluster):
-    with Cluster(os.environ.get("TEST_SLURM", "24.11"), deb=deb) as made:
+    with Cluster(SLURM, deb=deb) as made:
         yield made
 
 

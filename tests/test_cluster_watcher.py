@@ -10,6 +10,7 @@ from harness.standin import loads
 
 from .support.host import wait_until
 from .support.jobs import drained, report, reported
+from .support.release import SLURM
 
 pytestmark = pytest.mark.xdist_group("watcher")
 HOLD = "while [ ! -e stop.$SLURM_JOB_ID ]; do sleep 0.1; done"
@@ -19,8 +20,7 @@ HOLD = "while [ ! -e stop.$SLURM_JOB_ID ]; do sleep 0.1; done"
 def started(deb, can_run_cluster):
     settings = site.project_file("etc/record_gpu_usage.conf", "lab")
     settings = settings.replace("[NODE]", "[NODE]\nwatch = yes\ninterval = 0.25\ninterim = 4\ndeadline = 30")
-    release = os.environ.get("TEST_SLURM", "24.11")
-    with Cluster(release, deb=deb, files={"record_gpu_usage.conf": settings}) as made:
+    with Cluster(SLURM, deb=deb, files={"record_gpu_usage.conf": settings}) as made:
         made.add_ledger()
         yield made
 

@@ -1,12 +1,13 @@
 """The selftest on real Slurm, with the stand-in libcuda on n1 alone."""
 
-import os
 import re
 import shutil
 
 import pytest
 from harness import libcuda
 from harness.cluster import Cluster
+
+from .support.release import SLURM
 
 pytestmark = pytest.mark.xdist_group("selftest")
 QUICK = "gpu-accounting selftest --only memory --seconds 0.1"
@@ -16,8 +17,7 @@ FOLLOW = "gpu-accounting selftest --slurm"
 @pytest.fixture(scope="module")
 def cluster(deb, can_run_cluster, tmp_path_factory):
     library = libcuda.build(tmp_path_factory.mktemp("cuda"))
-    release = os.environ.get("TEST_SLURM", "24.11")
-    with Cluster(release, deb=deb, slurm_conf=["PrivateData=jobs"]) as made:
+    with Cluster(SLURM, deb=deb, slurm_conf=["PrivateData=jobs"]) as made:
         shutil.copy(library, made.path("n1", "/usr/local/lib"))
         made.run("n1", "ldconfig")
         yield made

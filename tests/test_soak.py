@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 from harness.cluster import NODES
 
+from .support.release import SLURM
 from .support.soak import FAULTS, Soak, cluster_for
 from .support.soak_audit import Audit
 
@@ -15,7 +16,6 @@ pytestmark = pytest.mark.xdist_group("soak")
 
 JOBS = int(os.environ.get("SOAK_JOBS", "60"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
-SLURM = os.environ.get("SOAK_SLURM", "24.11")
 ISOLATION = os.environ.get("SOAK_ISOLATION", "OFF")  # as Slurm's manual requires
 CONTROL = os.environ.get("SOAK_CONTROL") == "1"
 WATCH = os.environ.get("SOAK_WATCH") == "1"

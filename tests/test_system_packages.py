@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+import zipfile
 from importlib import metadata
 
 import pytest
@@ -26,6 +27,7 @@ COMMANDS = ["record_gpu_usage", "gpu-accounting-python"] + [
 PAGES = {command.name: command for command in (admin.command, gpu2csv.command, report.command)} | {
     f"gpu-accounting-{name}": command for name, command in admin.command.commands.items()
 }
+PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", libraries.PINS.read_text()))
 AS_NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups"
 
 
@@ -125,13 +127,29 @@ def test_install_names_paths_that_outlast_a_release_and_makes_up_no_database(roo
     assert "=/apps/bin/gpu-" in root.run("cat /run/image/etc/systemd/system/gpu-accounting-flush.service")
 
 
-def test_the_bundled_libraries_are_versions_that_the_project_asks_for_with_their_licences(debian):
-    pins = dict(re.findall(r"(?m)^(\S+)==(\S+)", libraries.PINS.read_text()))
+def test_the_bundled_libraries_are_versions_that_the_project_asks_for():
     for wanted in map(Requirement, metadata.requires("gpu-accounting")):
-        assert wanted.marker or pins[wanted.name.lower()] in wanted.specifier
-    texts = [file.read_text() for file in debian.path("/usr/share/licenses/gpu-accounting").iterdir()]
-    assert len(texts) == len(pins)
-    assert all(re.search(r"(?i)copyright.*warrant", text, re.DOTALL) for text in texts)
+        assert wanted.marker or PINS[wanted.name.lower()] in wanted.specifier
+
+
+def test_a_package_holds_our_licence_and_that_of_each_bundled_library(root):
+    texts = {
+        file.name.lower().replace("_", "-"): file.read_text()
+        for file in root.path("/usr/share/licenses/gpu-accounting").iterdir()
+    }
+    ours = (PROJECT / "LICENSE").read_text()
+    assert texts.pop("license") == ours
+    assert root.path("/usr/share/doc/gpu-accounting/copyright").read_text().startswith(ours)
+    assert set(texts) == {f"{name}-{version}.txt" for name, version in PINS.items()}
+    assert all(re.search(r"(?i)copyright.*warrant", text, re.DOTALL) for text in texts.values())
+
+
+def test_the_wheel_and_the_rpm_name_the_licence(wheel, roots):
+    info = metadata.PathDistribution(zipfile.Path(wheel, f"gpu_accounting-{__version__}.dist-info/"))
+    assert info.metadata["License-Expression"] == "MIT"
+    assert info.read_text("licenses/LICENSE") == (PROJECT / "LICENSE").read_text()
+    query = "rpm --dbpath=/var/lib/rpm --query --queryformat '%{LICENSE}' gpu-accounting"
+    assert roots[".rpm"].run(query).startswith("MIT AND ")
 
 
 def manual(root, section, name):

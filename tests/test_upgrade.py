@@ -19,6 +19,7 @@ from packager.runtime import removal
 from .support.host import wait_until
 from .support.image import HOOK, Image
 from .support.jobs import drained, reported
+from .support.release import SLURM
 from .support.scratch import ScratchRoot
 from .support.server import PROJECT
 
@@ -116,7 +117,7 @@ def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_n
     deb, newer, can_run_cluster
 ):
     load = "gpu-load --seconds 0.2 --utilization 50 --memory 64"
-    with Cluster("24.11", deb=deb) as cluster:
+    with Cluster(SLURM, deb=deb) as cluster:
         config = cluster.path("ctl", CONFIG)
         settings = config.read_text().replace("# deadline = 5", "deadline = 60")
         config.write_text(settings)

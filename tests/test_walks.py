@@ -10,6 +10,7 @@ from harness.standin import loads
 from .support.host import wait_until
 from .support.image import CONFIG, HOOK, block
 from .support.jobs import drained, report, reported
+from .support.release import SLURM
 from .support.server import PROJECT
 from .support.walk import Admin, bare, steps
 
@@ -46,7 +47,7 @@ def test_the_readme_has_the_manuals_commands():
 
 
 def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
-    with Cluster("24.11", bare=True, mariadb_conf=["innodb_snapshot_isolation = OFF"]) as cluster:
+    with Cluster(SLURM, bare=True, mariadb_conf=["loose_innodb_snapshot_isolation = OFF"]) as cluster:
         admin = Admin(cluster, deb)
         admin.follow(steps("README.md"))
         advice = admin.said["ctl", "gpu-accounting install"]
@@ -89,7 +90,7 @@ def test_a_site_switches_from_the_iu_script_under_running_jobs_and_back(deb, can
     script = (PROJECT / "tests/support/iu_epilog").read_text().replace("/usr/bin/env python3", IU_PYTHON)
     files = {"record_gpu_usage": script, "record_gpu_usage.conf": IU_CONFIG}
     conf = ["Epilog=/etc/slurm/record_gpu_usage", "AccountingStorageTRES=gres/gpu,gres/shard"]
-    with Cluster("22.05", bare=True, files=files, slurm_conf=conf) as cluster:
+    with Cluster(SLURM, bare=True, files=files, slurm_conf=conf) as cluster:
         admin = Admin(cluster, deb)
         cluster.run("ctl", f"dpkg-deb --extract *.deb unpacked; chmod 644 {CONFIG}")
         cluster.sql("CREATE USER iu IDENTIFIED BY '50%'; GRANT SELECT, UPDATE ON lab_job_table TO iu")

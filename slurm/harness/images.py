@@ -20,7 +20,11 @@ class Release(NamedTuple):
     cgroup_plugin: str  # 22.05 has no "disabled", but never uses the plugin that it loads
 
 
-RELEASES = {"24.11": Release("trixie", "disabled"), "22.05": Release("bookworm", "cgroup/v1")}
+RELEASES = {
+    "22.05": Release("bookworm", "cgroup/v1"),
+    "24.11": Release("trixie", "disabled"),
+    "26.05": Release("forky", "disabled"),
+}
 PACKAGES = (
     "iproute2,mariadb-server,munge,procps,python3,python3-venv,slurm-client,slurmctld,slurmd,slurmdbd,tini"
 )
@@ -46,7 +50,8 @@ def image(slurm: str) -> Path:
     def bootstrap(target: Path) -> None:
         # However it ends, its mounts and processes go with these namespaces.
         isolated = ["unshare", "--mount-proc", "--pid", "--kill-child"]
-        run([*isolated, "mmdebstrap", "--variant=apt", f"--include={PACKAGES}", suite, target, *_mirror()])
+        options = ["--variant=apt", f"--include={PACKAGES}", *_mirror_options()]
+        run([*isolated, "mmdebstrap", *options, suite, target, *_mirror()])
 
     return _cached(suite, [PACKAGES], bootstrap)
 
@@ -118,3 +123,12 @@ def _mirror() -> list[str]:
     """The Debian mirror that this machine uses. With none, mmdebstrap has a default."""
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
     return run(query).stdout.split()[:1]
+
+
+def _mirror_options() -> list[str]:
+    """Whether this machine's apt accepts an old index from its mirror. mmdebstrap does not read that itself.
+
+    The index of Debian's testing suite expires in a week, so a mirror that is a snapshot needs the setting.
+    """
+    settings = run(["apt-config", "dump", "Acquire::Check-Valid-Until"]).stdout.splitlines()
+    return [f"--aptopt={setting}" for setting in settings]
