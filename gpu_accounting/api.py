@@ -80,12 +80,13 @@ def query_runs(
         states=selection.states(_words(states)),
         window_given=(start, end) != (None, None),
     )
-    reader = sources.Source(sources.choose(source, settings, named=bool(config)), settings, warnings.warn)
+    site = sites.load(settings.path, configs.slurm_conf(os.environ))
+    name = sources.choose(source, settings, named=bool(config))
+    reader = sources.Source(name, settings, warnings.warn, empty_means_idle=site.empty_means_idle)
     if jobs is None:
         found = sources.oldest_first(reader.selected(chosen))
     else:
         found = reader.named(jobids.parse(words), chosen)[0] if (words := _words(jobs)) else []
-    site = sites.load(settings.path, configs.slurm_conf(os.environ))
     return [document.run(one, site) for one in found if one.run.start and one.held_gpus]
 
 

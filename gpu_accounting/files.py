@@ -41,8 +41,10 @@ def read(path: str) -> bytes:
         os.close(descriptor)
 
 
-def write(path: str, data: bytes, *, durable: bool = False, mode: int | None = None) -> None:
-    """Replace a file at once. A durable one also outlives a power cut."""
+def write(
+    path: str, data: bytes, *, durable: bool = False, mode: int | None = None, reader: int | None = None
+) -> None:
+    """Replace a file at once. A durable one also outlives a power cut. `reader` is a uid that may read it."""
     directory = os.path.dirname(path)
     temporary = os.path.join(directory, TEMPORARY + os.urandom(8).hex())
     try:
@@ -50,6 +52,8 @@ def write(path: str, data: bytes, *, durable: bool = False, mode: int | None = N
             file.write(data)
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
+            if reader is not None:
+                _let_read(file.fileno(), reader)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -63,6 +67,18 @@ def write(path: str, data: bytes, *, durable: bool = False, mode: int | None = N
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _let_read(descriptor: int, uid: int) -> None:
+    """By an access control list, since an owner could also write. With no such lists, only root reads."""
+    import struct
+
+    nobody = 2**32 - 1
+    # The kernel's tag, permissions and id for: the owner, one user, the group, the mask, and others.
+    entries = [(1, 6, nobody), (2, 4, uid), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)]
+    value = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    with contextlib.suppress(OSError):
+        os.setxattr(descriptor, "system.posix_acl_access", value)
 
 
 def claim(directory: str) -> int | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import stat
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,11 +22,13 @@ WAITING = "waiting"
 DELIVERED = "delivered"
 ASIDE = "aside"
 _REASONS = "reasons"
+HELD = "the comment waits until slurmctld has forgotten the job"  # how such a reason begins
 
 NAME = r"[\w%-]*\.\d+\.\d+\.[\w%-]+(?:\.node_lost|\.interim)?\.json"  # what name_of gives
 WAITING_LIMIT = 20_000
-ASIDE_LIMIT = 10_000
+ASIDE_LIMIT_BYTES = 2**30  # of disk, which is some 250,000 records
 KEEP_DELIVERED_SECONDS = 15 * 60
+_BLOCK_BYTES = 4096
 _ABANDONED_SECONDS = 3600
 
 
@@ -133,11 +136,25 @@ class Spool:
                     if orphan and self.age_seconds(entry) > _ABANDONED_SECONDS:
                         os.unlink(self.path(entry))
         dropped = []
+        sizes = self.aside_bytes()
+        excess_bytes = sum(sizes.values()) - ASIDE_LIMIT_BYTES
         with contextlib.suppress(OSError):
-            for entry in sorted(aside, key=self.age_seconds)[ASIDE_LIMIT:]:
-                self.forget(entry)
-                dropped.append(entry)
+            for entry in sorted(sizes, key=self.age_seconds, reverse=True) if excess_bytes > 0 else ():
+                if excess_bytes > 0:
+                    self.forget(entry)
+                    dropped.append(entry)
+                    excess_bytes -= sizes[entry]
         return dropped
+
+    def aside_bytes(self) -> dict[Entry, int]:
+        """The room that each set-aside file takes."""
+        sizes = {}
+        for entry in self.entries(ASIDE):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(self.path(entry))
+                if not stat.S_ISDIR(status.st_mode):
+                    sizes[entry] = max(_BLOCK_BYTES, 512 * status.st_blocks)
+        return sizes
 
     def wants_flush(self) -> bool:
         try:

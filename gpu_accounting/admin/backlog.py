@@ -48,6 +48,10 @@ def flush(config: Config, retry: bool, warn: Callable[[str], None]) -> list[Outc
         outcomes += attempt.everything()
         for warning in attempt.warnings:
             warn(warning)
+        if attempt.dropped:
+            warn(
+                f"{attempt.dropped} set-aside records are dropped for want of room; the log names them"
+            )
     if failure:
         raise failure
     return outcomes

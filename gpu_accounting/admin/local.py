@@ -95,6 +95,8 @@ def accounting(
                 off.remove(place)
         for problem in dict.fromkeys(snapshot.problem for snapshot in first if snapshot.problem):
             warn(problem)
+        if any(snapshot.mode_refused and notes.UNSUPPORTED in snapshot.notes for snapshot in first):
+            warn("this GPU or driver does not let accounting be switched on, so use will be unknown")
         if any(notes.ACCOUNTING_OFF in snapshot.notes for snapshot in first):
             warn("accounting is off, so use will be unknown; as root, add --enable-accounting")
         yield first

@@ -18,7 +18,7 @@ from gpu_accounting.core.measure import measure_node
 from gpu_accounting.core.record import GpuRecord, Record
 from gpu_accounting.core.runs import Row, Run
 from gpu_accounting.core.usage import Usage
-from gpu_accounting.node.harvest import harvest
+from gpu_accounting.node.harvest import Readings, harvest_all
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.report.summary import Summary
 
@@ -39,9 +39,14 @@ def measure(
         start = time.time()
         status, strangers = _execute(words)
         end = time.time()
-        after = local.snapshots(devices)
+        # Where the mode cannot be set, that is why use is unknown, and not that it was off.
+        after = [
+            now._replace(notes=then.notes) if then.mode_refused else now
+            for then, now in zip(before, local.snapshots(devices))
+        ]
     node = os.uname().nodename.partition(".")[0]
-    gpus = tuple(_own(harvest(now, then, None, None), then, strangers) for now, then in zip(after, before))
+    records = harvest_all([Readings(now, then) for now, then in zip(after, before)], None)
+    gpus = tuple(_own(gpu, then, strangers) for gpu, then in zip(records, before))
     state = f"FAILED (exit status {status})" if status else "COMPLETED"
     run = Run((Row("", 0, state, start, start, end, nodelist=node, name=shlex.join(words), user=_user()),))
     return Summary(run, Usage().merge(run, measure_node(Record("", 0, node, end, gpus), run))), status

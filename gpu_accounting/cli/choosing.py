@@ -53,7 +53,7 @@ _OPTIONS = [
         "--below",
         type=click.FloatRange(0, 100),
         metavar="PERCENT",
-        help="Runs with a known utilisation below this.",
+        help="Runs that stay below this utilisation even if all unmeasured time was busy.",
     ),
     click.option(
         "--min-gpu-hours",

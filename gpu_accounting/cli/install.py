@@ -39,7 +39,7 @@ _EXCLUDES = {
 @click.option("--db-name", metavar="NAME", help="For a new configuration. [default: from slurmdbd.conf]")
 @click.option("--cluster", metavar="NAME", help="For a new configuration. [default: from slurm.conf]")
 @click.option("--forward-dir", metavar="DIR", help="For a new configuration: pass records through here.")
-@click.option("--watch", is_flag=True, help="For a new configuration: run the watcher.")
+@click.option("--watch", is_flag=True, help="For a new configuration: run the watcher, as we recommend.")
 @click.option(
     "--repair/--no-repair", default=None, help="Run repair each hour; for one host. [default: as it is]"
 )

@@ -100,7 +100,12 @@ def command(**given: Any) -> int:
         return live.live(given, ids, site)
     name = sources.choose(given["source"], config, named=bool(given["config_path"]))
     source = sources.Source(
-        name, config, shell.warn, shell.standard_input() if name == "-" else (), shell.counted
+        name,
+        config,
+        shell.warn,
+        shell.standard_input() if name == "-" else (),
+        shell.counted,
+        site.empty_means_idle,
     )
     chosen = choosing.chosen(given, bounded=not ids and name != "-")
     if given["digest"]:

@@ -9,8 +9,12 @@ from gpu_accounting.core.record import Figures, Process
 
 # Slurm's times are whole seconds, and the clocks that we compare agree no better than that.
 _CLOCK_GRAIN_US = 1_000_000
+_NOISE_MS = 5000  # the driver samples in batches of a second
 SKEW_LIMIT_SECONDS = 300  # munge refuses hosts whose clocks are further apart
-IGNORED_DOUBT = 0.05  # of a GPU's run
+# Doubt of this share of a GPU's run is ignored. A figure may be out by 5 points, and clocks take the rest.
+IGNORED_DOUBT = 0.04
+# Each process can lose a point to rounding, so the sum over more than this many says too little.
+MOST_AT_ONCE = 32
 
 
 def known_sum(values: Iterable[int | None]) -> int | None:
@@ -60,21 +64,58 @@ def alive_us(processes: Iterable[Process], reached: int = 0) -> int:
     return total_us
 
 
+def utilization_of(process: Process) -> float:
+    """The best figure that the driver gave, and 0 where it gave none."""
+    return process.exact_utilization or process.utilization or 0
+
+
 def percent_ms(processes: Iterable[Process]) -> int:
     """Utilisation times lifetime, as far as it is known."""
-    return sum((process.utilization or 0) * process.milliseconds for process in processes)
+    return round(sum(utilization_of(process) * process.milliseconds for process in processes))
 
 
 def busy_ms(processes: Sequence[Process], held_ms: int) -> int | None:
-    if not processes:
-        return 0
-    weighted = known_sum(None if p.utilization is None else p.utilization * p.milliseconds for p in processes)
-    return None if weighted is None else min(round(weighted / 100), alive_ms(processes), held_ms)
+    if processes and all(process.utilization is None for process in processes):
+        return None
+    return min(round(percent_ms(processes) / 100), alive_ms(processes), held_ms)
+
+
+def rounded_down(processes: Iterable[Process]) -> list[Process]:
+    return [process for process in processes if process.exact_utilization is None]
+
+
+def rounding_ms(processes: Iterable[Process]) -> float:
+    """The most busy time that rounding can have hidden: a point of each process's life."""
+    return sum(process.milliseconds for process in rounded_down(processes)) / 100
+
+
+def most_at_once(processes: Iterable[Process]) -> int:
+    return _highest_sum((process, 1) for process in processes)
+
+
+def _highest_sum(amounts: Iterable[tuple[Process, int]]) -> int:
+    """The largest sum over processes that were alive together."""
+    changes = []
+    for process, amount in amounts:
+        changes += [(process.start_us, amount), (process.end_us, -amount)]
+    highest = held = 0
+    for _, change in sorted(changes):
+        held += change
+        highest = max(highest, held)
+    return highest
+
+
+def without_false_peak(process: Process) -> Process:
+    """Some cards give a peak of 0 for every finished process. One that worked must have held memory."""
+    if process.peak_memory_mib == 0 and utilization_of(process):
+        return process._replace(peak_memory_mib=None)
+    return process
 
 
 def peak_memory_mib(processes: Sequence[Process]) -> int | None:
     """The largest process's peak: the GPU certainly held this much."""
-    return known_max(process.peak_memory_mib for process in processes) if processes else 0
+    peaks = [process.peak_memory_mib for process in processes]
+    return known_max(peaks) or (None if None in peaks else 0)
 
 
 def peak_memory_upper_mib(processes: Sequence[Process], total_mib: int | None) -> int | None:
@@ -82,18 +123,20 @@ def peak_memory_upper_mib(processes: Sequence[Process], total_mib: int | None) -
     highest = peak_memory_mib(processes)
     if highest is None:
         return None
-    changes = []
-    for process in processes:
-        mib = process.peak_memory_mib or 0
-        changes += [(process.start_us, mib), (process.end_us, -mib)]
-    held = 0
-    for _, change in sorted(changes):
-        held += change
-        highest = max(highest, min(held, total_mib or held))
-    return highest
+    if total_mib and any(process.peak_memory_mib is None for process in processes):
+        return max(highest, total_mib)
+    together = _highest_sum((process, process.peak_memory_mib or 0) for process in processes)
+    return max(highest, min(together, total_mib or together))
+
+
+def overflow_ms(work_percent_ms: int, lives_ms: int) -> int:
+    """Processes share a GPU's time. More work than fits into their lives means that a clock went back."""
+    excess_ms = round(work_percent_ms / 100) - lives_ms
+    return excess_ms if excess_ms > _NOISE_MS else 0
 
 
 def figures(processes: Sequence[Process], held_ms: int, total_mib: int | None) -> Figures:
+    unrated_ms = alive_ms(process for process in processes if process.utilization is None)
     return Figures(
         process_count=len(processes),
         busy_ms=busy_ms(processes, held_ms),
@@ -101,15 +144,24 @@ def figures(processes: Sequence[Process], held_ms: int, total_mib: int | None) -
         peak_memory_upper_mib=peak_memory_upper_mib(processes, total_mib),
         first_start=min((process.start_us // 1_000_000 for process in processes), default=None),
         last_end=max((process.end_us // 1_000_000 for process in processes), default=None),
+        doubt_ms=unrated_ms + overflow_ms(percent_ms(processes), alive_ms(processes)),
+        rounding_ms=round(rounding_ms(processes)),
+        most_at_once=most_at_once(rounded_down(processes)),
     )
 
 
+def is_crowded(found: Figures, held_ms: int) -> bool:
+    """Whether rounding may have hidden too much of the work."""
+    hidden_ms = min(found.rounding_ms or 0, held_ms - (found.busy_ms or 0))
+    return (found.most_at_once or 0) > MOST_AT_ONCE and hidden_ms > IGNORED_DOUBT * held_ms
+
+
 def gaps(processes: Sequence[Process]) -> set[str]:
-    """A figure that the driver gave for only some of the processes is a lower bound."""
+    """The notes for what the driver did not give."""
+    unrated = sum(process.utilization is None for process in processes)
     found = set()
-    for values in ([p.utilization for p in processes], [p.peak_memory_mib for p in processes]):
-        if None in values:
-            found.add(notes.UNSUPPORTED)
-            if values.count(None) < len(values):
-                found.add(notes.TRUNCATED)
+    if unrated or any(process.peak_memory_mib is None for process in processes):
+        found.add(notes.UNSUPPORTED)
+    if 0 < unrated < len(processes):
+        found.add(notes.TRUNCATED)
     return found

@@ -29,6 +29,7 @@ class Config(NamedTuple):
     path: str
     cluster: str | None = None
     database: DatabaseConfig | None = None
+    slurm_bin: str | None = None
     state_dir: str = "/var/spool/gpu-accounting"
     forward_dir: str | None = None
     deadline: float = 5.0
@@ -78,7 +79,7 @@ def _port(value: str) -> int:
     return int(value)
 
 
-def _switch(value: str) -> bool:
+def switch(value: str) -> bool:
     if value.lower() not in ("yes", "true", "on", "1", "no", "false", "off", "0"):
         raise ValueError("yes or no")
     return value.lower() in ("yes", "true", "on", "1")
@@ -91,14 +92,14 @@ def _format(value: str) -> str:
 
 
 _KEYS: dict[str, dict[str, Callable[[str], Any]]] = {
-    "CLUSTER": {"name": str},
+    "CLUSTER": {"name": str, "slurm_bin": _directory},
     "DATABASE": {**dict.fromkeys(DatabaseConfig._fields, str), "port": _port},
     "NODE": {
         "state_dir": _directory,
         "forward_dir": _directory,
         "deadline": _seconds,
-        "enable_accounting": _switch,
-        "watch": _switch,
+        "enable_accounting": switch,
+        "watch": switch,
         "interval": _interval,
         "interim": _interim,
     },
@@ -171,6 +172,7 @@ def parse(text: str, path: str) -> Config:
     return Config(
         path,
         cluster=found["CLUSTER"].get("name"),
+        slurm_bin=found["CLUSTER"].get("slurm_bin"),
         database=DatabaseConfig(**found["DATABASE"]) if found["DATABASE"] else None,
         problems=tuple(f"{path}: {problem}" for problem in problems),
         **found["NODE"],

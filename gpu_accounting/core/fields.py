@@ -9,6 +9,11 @@ from gpu_accounting.core.errors import FormatError, NewerFormatError
 _LARGEST = 2**64
 
 
+def _is_encodable(text: str) -> bool:
+    """JSON can hold half of a surrogate pair, which no database takes."""
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+
+
 class Fields:
     """A JSON object whose values are numbers of at least zero, text, or lists."""
 
@@ -38,7 +43,10 @@ class Fields:
         return float(self._get(key, int, float))
 
     def text(self, key: str) -> str:
-        return str(self._get(key, str))
+        text = str(self._get(key, str))
+        if not _is_encodable(text):
+            raise FormatError(f"{key} is not valid text")
+        return text
 
     def flag(self, key: str) -> bool:
         return key in self and bool(self._get(key, bool))
@@ -51,7 +59,7 @@ class Fields:
 
     def words(self, key: str) -> frozenset[str]:
         words = self.items(key) if key in self else []
-        if not all(isinstance(word, str) for word in words):
+        if not all(isinstance(word, str) and _is_encodable(word) for word in words):
             raise FormatError(f"{key} is not valid")
         return frozenset(words)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_accounting.core import arithmetic, notes
+from gpu_accounting.core import arithmetic, evidence, notes
 from gpu_accounting.core.record import FINAL, NODE_LOST, GpuRecord, Record
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage, Totals, add
@@ -14,10 +14,12 @@ _HOOKS_MS = 5000
 def measure_node(record: Record, run: Run, clock_offset: float | None = 0) -> NodeUsage:
     """`clock_offset` is how far the node's clock is ahead of Slurm's; None if that is not known."""
     held_ms = run.held_ms(record.node)
+    began = record.prolog_at or run.start + (clock_offset or 0)
+    to_the_end = record.kind == FINAL
     gpus = tuple(
-        _shared_gpu(gpu, _fraction(record, run), held_ms, record.kind == FINAL)
+        _shared_gpu(gpu, _fraction(record, run), held_ms, to_the_end)
         if _is_shared(gpu, record, run)
-        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms, record.kind == FINAL)
+        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms, began, to_the_end=to_the_end)
         for gpu in record.gpus
     )
     if record.kind == NODE_LOST:
@@ -28,58 +30,90 @@ def measure_node(record: Record, run: Run, clock_offset: float | None = 0) -> No
     return NodeUsage(record.node, round(record.epilog_at * 1000), add(gpu.totals for gpu in gpus), gpus)
 
 
-def measure_gpu(gpu: GpuRecord, held_ms: int, to_the_end: bool = True) -> GpuUsage:
-    energy = None if gpu.energy_millijoules is None else round(gpu.energy_millijoules / 1000)
-    totals = Totals(WHOLE, held_ms, energy_joules=energy, notes=gpu.notes)
-    processes, figures = gpu.processes, gpu.figures
-    if figures is None:
-        if processes is None:
-            return GpuUsage(gpu.identity, totals, activity=gpu.activity)
+def measure_gpu(
+    gpu: GpuRecord, held_ms: int, began: float = 0, *, to_the_end: bool = True, fraction: float = 1
+) -> GpuUsage:
+    """The run held this `fraction` of the GPU. `began` is its start, by the clock of the processes' times."""
+    totals = Totals(
+        round(fraction * WHOLE),
+        round(fraction * held_ms),
+        energy_joules=None if gpu.energy_millijoules is None else round(gpu.energy_millijoules / 1000),
+        notes=gpu.notes,
+    )
+    usage = GpuUsage(gpu.identity, totals, activity=gpu.activity, unconstrained=gpu.unconstrained)
+    processes = [arithmetic.without_false_peak(process) for process in gpu.processes or ()]
+    if gpu.figures is not None:
+        figures = gpu.figures
+        known_ms = figures.known_ms
+        if (
+            not to_the_end and (known_ms or 0) > held_ms + _HOOKS_MS
+        ):  # the watcher went on after the run's end
+            totals = totals._replace(energy_joules=None)
+        if known_ms is None or known_ms >= held_ms - (min(_HOOKS_MS, known_ms) if to_the_end else 0):
+            known_ms = held_ms
+        if figures.doubt_ms is None and notes.TRUNCATED in gpu.notes:
+            figures = figures._replace(doubt_ms=known_ms)
+        use = evidence.of_figures(figures, round(fraction * known_ms))
+        if held_ms and not known_ms:
+            use = evidence.UNKNOWN
+    elif gpu.processes is not None:
         figures = arithmetic.figures(processes, held_ms, gpu.identity.memory_total_mib)
         totals = totals._replace(notes=gpu.notes | arithmetic.gaps(processes))
-    known_ms = figures.known_ms
-    if not to_the_end and (known_ms or 0) > held_ms + _HOOKS_MS:  # the watcher went on after the run's end
-        totals = totals._replace(energy_joules=None)
-    if known_ms is None or known_ms >= held_ms - min(_HOOKS_MS, known_ms) * to_the_end:
-        known_ms = held_ms
-    if held_ms and not known_ms:
-        figures = figures._replace(busy_ms=None)
-    return GpuUsage(
-        gpu.identity,
-        totals._replace(
-            measured_ms=0 if figures.busy_ms is None else known_ms,
-            busy_ms=None if figures.busy_ms is None else min(figures.busy_ms, known_ms),
+        use = evidence.of_processes(processes, figures, held_ms, began, evidence.missing_before_us(gpu))
+    else:
+        return usage
+    if arithmetic.is_crowded(figures, held_ms):
+        use, totals = evidence.UNKNOWN, totals._replace(notes=totals.notes | {notes.MANY_PROCESSES})
+    if use.in_doubt:
+        totals = totals._replace(notes=totals.notes | {notes.TRUNCATED})
+    listed = sorted(
+        (process._replace(exact_utilization=None) for process in processes),
+        key=lambda process: (process.start_us, process.pid),
+    )
+    return usage._replace(
+        totals=totals._replace(
+            measured_ms=use.measured_ms,
+            busy_ms=use.busy_ms,
+            busy_upper_ms=use.busy_upper_ms,
             peak_memory_mib=figures.peak_memory_mib,
             peak_memory_upper_mib=figures.peak_memory_upper_mib,
         ),
-        figures.process_count,
-        figures.first_start,
-        figures.last_end,
-        None
-        if processes is None
-        else tuple(sorted(processes, key=lambda process: (process.start_us, process.pid))),
-        gpu.activity,
+        process_count=figures.process_count,
+        first_start=None if use.in_doubt else figures.first_start,
+        last_end=figures.last_end,
+        processes=None if gpu.processes is None else tuple(listed),
     )
 
 
 def _since(gpu: GpuRecord, start: float, clock_offset: float | None) -> GpuRecord:
+    """Leave out the processes from before the run, where the node did not know when that began."""
     if not gpu.unfiltered or gpu.processes is None:
         return gpu
     start += clock_offset or 0
+    listed = gpu.processes
+    if evidence.restarted_since(start, gpu.booted_at, listed):
+        return gpu._replace(processes=None, notes=gpu.notes | {notes.REBOOTED})
+    own = tuple(process for process in listed if arithmetic.began_in_run(process, start))
+    outlasting = [
+        process for process in listed if process not in own and process.end_us > (start + 1) * 1_000_000
+    ]
     if clock_offset is None and any(
-        arithmetic.began_in_run(process, start - arithmetic.SKEW_LIMIT_SECONDS)
-        and not arithmetic.began_in_run(process, start)
-        and process.end_us > (start + 1) * 1_000_000
-        for process in gpu.processes
+        arithmetic.began_in_run(process, start - arithmetic.SKEW_LIMIT_SECONDS) for process in outlasting
     ):  # it is somebody else's, or else the run's own by a clock that is behind
         return gpu._replace(processes=None, notes=gpu.notes | {notes.SHARED})
+    if any(map(evidence.occupies, outlasting)):
+        gpu = gpu._replace(notes=gpu.notes | {notes.SHARED})
+    if outlasting and len(outlasting) == len(listed):  # a living process survives any clearing
+        return gpu._replace(processes=None, notes=gpu.notes | {notes.NO_EVIDENCE})
     # The driver evicts in order of exit, so an older record that survives proves that ours all did.
-    complete = any(process.end_us < start * 1_000_000 for process in gpu.processes)
-    found = gpu.notes - {notes.TRUNCATED} if complete and notes.NVML_ERROR not in gpu.notes else gpu.notes
-    if any(arithmetic.may_be_of_run(process, start) for process in gpu.processes):
-        found |= {notes.TRUNCATED}
-    own = tuple(process for process in gpu.processes if arithmetic.began_in_run(process, start))
-    return gpu._replace(processes=own, notes=found)
+    complete = any(process.end_us < start * 1_000_000 for process in listed)
+    if complete and notes.NVML_ERROR not in gpu.notes and (gpu.missing_before_us or 0) < start * 1_000_000:
+        gpu = gpu._replace(notes=gpu.notes - {notes.TRUNCATED}, missing_before_us=None)
+    missing_before_us = evidence.missing_before_us(gpu)
+    if any(arithmetic.may_be_of_run(process, start) for process in listed):
+        gpu = gpu._replace(notes=gpu.notes | {notes.TRUNCATED})
+        missing_before_us = max(missing_before_us or 0, round((start + 1) * 1_000_000))
+    return gpu._replace(processes=own, missing_before_us=missing_before_us)
 
 
 def _is_shared(gpu: GpuRecord, record: Record, run: Run) -> bool:
@@ -104,18 +138,9 @@ def _shared_gpu(gpu: GpuRecord, fraction: float | None, held_ms: int, to_the_end
 
     A share is not a limit: a job that keeps the GPU busy for more than its fraction has used all of it.
     """
-    usage = measure_gpu(gpu.own, held_ms, to_the_end) if gpu.own else GpuUsage(gpu.identity, Totals())
-    totals = usage.totals._replace(energy_joules=None, notes=usage.totals.notes | {notes.SHARED})
+    own = gpu.own or GpuRecord(gpu.identity, None, unconstrained=gpu.unconstrained)
+    own = own._replace(energy_millijoules=None, notes=own.notes | {notes.SHARED})
+    usage = measure_gpu(own, held_ms, to_the_end=to_the_end, fraction=1 if fraction is None else fraction)
     if fraction is None:
-        return usage._replace(
-            totals=totals._replace(milligpus=None, gpu_ms=None, measured_ms=0, busy_ms=None)
-        )
-    measured_ms = round(fraction * totals.measured_ms)
-    return usage._replace(
-        totals=totals._replace(
-            milligpus=round(fraction * WHOLE),
-            gpu_ms=round(fraction * held_ms),
-            measured_ms=measured_ms,
-            busy_ms=None if totals.busy_ms is None else min(totals.busy_ms, measured_ms),
-        )
-    )
+        return usage._replace(totals=usage.totals.unmeasured()._replace(milligpus=None, gpu_ms=None))
+    return usage

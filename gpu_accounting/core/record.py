@@ -10,6 +10,7 @@ from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
 
 VERSION = 2  # a record that owes nothing to the watcher is written as version 1
+_LONGEST_CLUSTER = 54  # its tables' names must fit into 64 letters
 DRIVER_KEEPS = 128  # finished processes for each GPU; the earliest to exit goes first
 
 # A node's record of a run that has ended, of one whose Epilog never came, and of one that goes on.
@@ -64,6 +65,9 @@ class Figures(NamedTuple):
     first_start: int | None = None
     last_end: int | None = None
     known_ms: int | None = None  # how much of the run `busy_ms` is about; None if all of it
+    doubt_ms: int | None = None  # the most work that may be missing from `busy_ms`, rounding aside
+    rounding_ms: int | None = None  # and the most that rounding down may have hidden
+    most_at_once: int | None = None  # of the processes whose utilisation was rounded
 
 
 class Activity(NamedTuple):
@@ -96,6 +100,10 @@ class GpuRecord(NamedTuple):
     own: GpuRecord | None = None  # what stands in its place if the job had only a share of the GPU
     # Slurm does not keep the node's jobs to their own GPUs.
     unconstrained: bool = False
+    # Processes that ended before this moment may be missing.
+    missing_before_us: int | None = None
+    # When the node started, in a record that is `unfiltered`.
+    booted_at: int | None = None
 
 
 class Record(NamedTuple):
@@ -232,8 +240,11 @@ def decode(data: bytes) -> Record:
     kind = fields.maybe_text("kind") or FINAL
     if kind not in (FINAL, NODE_LOST, INTERIM):
         raise FormatError("kind is not valid")
+    cluster = fields.text("cluster")
+    if len(cluster) > _LONGEST_CLUSTER or not cluster.isprintable():
+        raise FormatError("cluster is not valid")
     return Record(
-        cluster=fields.text("cluster"),
+        cluster=cluster,
         job_id=fields.integer("job_id"),
         node=fields.text("node"),
         epilog_at=fields.number("epilog_at"),
@@ -265,4 +276,6 @@ def _read_gpu(fields: Fields) -> GpuRecord:
         activity=read_activity(fields),
         own=_read_gpu(fields.child("own")) if "own" in fields else None,
         unconstrained=fields.flag("unconstrained"),
+        missing_before_us=fields.maybe_integer("missing_before_us"),
+        booted_at=fields.maybe_integer("booted_at"),
     )

@@ -52,6 +52,7 @@ class Site:
     help: dict[str, str] = field(default_factory=dict)
     currency: str = ""
     co2_grams_per_kwh: float | None = None
+    empty_means_idle: bool = False  # accounting was on for as long as the IU script ran
     mail_from: str = "root"
     mail_domain: str = ""
     problems: list[str] = field(default_factory=list)
@@ -81,7 +82,8 @@ def parse(text: str) -> Site:
         except KeyError:
             site.problems.append(f"[{section}] {key} is not a known key")
         except ValueError:
-            site.problems.append(f"[{section}] {key} = {value!r} is not a number such as 2.5; it is ignored")
+            wanted = "yes or no" if section == "HISTORY" else "a number such as 2.5"
+            site.problems.append(f"[{section}] {key} = {value!r} is not {wanted}; it is ignored")
     return site
 
 
@@ -103,6 +105,8 @@ def _set(site: Site, section: str, key: str, value: str) -> None:
         site.thresholds = site.thresholds._replace(**{key: _number(value)})
     elif section == "HELP" and key in FINDINGS:
         site.help[key] = value
+    elif (section, key) == ("HISTORY", "empty_means_idle"):
+        site.empty_means_idle = configs.switch(re.split(r"\s+[;#]", value)[0])
     elif section == "MAIL" and key in ("from", "domain"):
         setattr(site, f"mail_{key}", value)
     else:

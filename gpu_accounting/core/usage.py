@@ -28,11 +28,15 @@ class Totals(NamedTuple):
     energy_joules: int | None = None
     notes: frozenset[str] = frozenset()
     # The most that `busy_ms` can have been before the driver rounded each process's utilisation down.
+    # Figures that were stored without it were not held to the rule that idle time needs evidence.
     busy_upper_ms: int | None = None
 
     @property
     def utilization(self) -> float | None:
         return percent(self.busy_ms, self.measured_ms)
+
+    def unmeasured(self) -> Totals:
+        return self._replace(measured_ms=0, busy_ms=None, busy_upper_ms=None)
 
     def public(self) -> dict[str, object]:
         """The totals under the names that the comment, the ledger's view and JSON reports share."""
@@ -51,6 +55,7 @@ class Totals(NamedTuple):
 
 def add(parts: Iterable[Totals]) -> Totals:
     parts = list(parts)
+    uppers = [part.busy_upper_ms for part in parts if part.busy_ms is not None]
     return Totals(
         milligpus=known_sum(part.milligpus for part in parts),
         gpu_ms=known_sum(part.gpu_ms for part in parts),
@@ -60,6 +65,7 @@ def add(parts: Iterable[Totals]) -> Totals:
         peak_memory_upper_mib=known_max(part.peak_memory_upper_mib for part in parts),
         energy_joules=known_sum(part.energy_joules for part in parts),
         notes=frozenset().union(*(part.notes for part in parts)),
+        busy_upper_ms=None if None in uppers else known_sum(uppers),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import Detail, Usage
-from gpu_accounting.formats import jobstats, ours
+from gpu_accounting.formats import jobstats, ours, storable
 
 KEY = "gpu_accounting"
 COLUMN_BYTES = 65_535
@@ -48,8 +48,7 @@ def write(comment: str, run: Run, usage: Usage, style: str = "json") -> str:
     """The comment with `usage` as our object, in as much detail as fits."""
     for kept in _ever_smaller(usage):
         value = ours.encode(kept, run)
-        # sacct -P does not escape its delimiter.
-        text = json.dumps(value, separators=(",", ":")).replace("|", "\\u007c")
+        text = storable.dumps(value, separators=(",", ":"))
         if len(_alone(text)) > OUR_BYTES and kept.detail is not Detail.TOTALS:
             continue
         result = _place_as_text(comment, text, style) or _place_in_blob(comment, value, run, kept, style)

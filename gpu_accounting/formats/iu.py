@@ -11,6 +11,7 @@ from gpu_accounting.core import notes
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.record import DRIVER_KEEPS
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage
+from gpu_accounting.formats import storable
 
 _KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
 # The script only appended, so a [] in the middle of other text is not its own.
@@ -83,7 +84,7 @@ def merge(comment: str, nodes: Iterable[NodeUsage]) -> str:
         raise FormatError("format = iu cannot say that a GPU's use is unknown")
     if not all(map(_is_its_processes, gpus)):
         raise FormatError("format = iu cannot say that its processes are not the whole of a GPU's use")
-    entries = entries_of(map(_as_the_driver_keeps, gpus))
+    entries = json.loads(storable.dumps(entries_of(map(_as_the_driver_keeps, gpus))))
     text = comment
     for array in reversed(find(comment)):
         if not array.whole or array.end != len(text):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gpu_accounting.core import arithmetic, notes
+from gpu_accounting.core import arithmetic, evidence, notes
 from gpu_accounting.core.measure import measure_gpu
-from gpu_accounting.core.record import GpuRecord, Identity, Process
+from gpu_accounting.core.record import DRIVER_KEEPS, Figures, GpuRecord, Identity, Process
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage, Totals, Usage, add
 from gpu_accounting.formats import comment as comments
@@ -50,8 +50,11 @@ def _node(name: str, gpus: list[GpuUsage]) -> NodeUsage:
 def _from_jobstats(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeUsage]:
     blob = jobstats.find(text)
     hosts = blob.content.get("nodes") if blob else None
+    hosts = hosts if isinstance(hosts, dict) else {}
+    if not set(run.nodes).isdisjoint(hosts):  # a requeued job's blob still has its earlier runs' nodes
+        hosts = {host: figures for host, figures in hosts.items() if host in run.nodes}
     nodes = []
-    for host, figures in hosts.items() if isinstance(hosts, dict) else ():
+    for host, figures in hosts.items():
         # A host name need not be Slurm's name for the node, and then it may be one that we have counted.
         if not isinstance(figures, dict) or (usage.counted and host not in silent):
             continue
@@ -65,7 +68,8 @@ def _from_jobstats(text: str, run: Run, silent: list[str], usage: Usage) -> list
             percent, peak_mib = _number(busy.get(minor), 100), _whole(used.get(minor), unit=_MIB)
             totals = Totals(WHOLE, held_ms, 0, None, peak_mib, peak_mib, None, _LEGACY)
             if percent is not None:
-                totals = totals._replace(measured_ms=held_ms, busy_ms=round(held_ms * percent / 100))
+                busy_ms = round(held_ms * percent / 100)
+                totals = totals._replace(measured_ms=held_ms, busy_ms=busy_ms, busy_upper_ms=busy_ms)
             identity = Identity(
                 minor=int(minor) if re.fullmatch("[0-9]{1,4}", minor) else None,
                 memory_total_mib=_whole(total.get(minor), unit=_MIB) or None,
@@ -73,7 +77,14 @@ def _from_jobstats(text: str, run: Run, silent: list[str], usage: Usage) -> list
             gpus.append(GpuUsage(identity, totals))
         if gpus:
             nodes.append(_node(host, gpus))
+    owed = run.gpu_count - (usage.reported.milligpus or 0) // WHOLE
+    if run.gpu_count and sum(len(node.gpus) for node in nodes) > owed:  # which are this run's is not known
+        return [_node("", [_unknown_gpu(run.elapsed_ms, _LEGACY)] * owed)] if owed > 0 else []
     return nodes
+
+
+def _unknown_gpu(held_ms: int, marks: frozenset[str]) -> GpuUsage:
+    return GpuUsage(Identity(), Totals(WHOLE, held_ms, notes=marks))
 
 
 def serial_of(entry: dict[str, Any]) -> str | None:
@@ -107,7 +118,7 @@ def _process(entry: dict[str, Any], run: Run) -> Process | None:
 def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeUsage]:
     ours = {gpu.identity.serial for node in usage.nodes for gpu in node.gpus} - {None}
     by_serial: dict[str | None, dict[Process, None]] = {}
-    whole_arrays = 0
+    whole_arrays = empty_arrays = 0
     cut_off = False
     for array in iu.find(text):
         found = [(serial_of(entry), _process(entry, run)) for entry in array.entries]
@@ -115,6 +126,7 @@ def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeU
         for serial, process in kept:
             by_serial.setdefault(serial, {})[process] = None
         whole_arrays += array.whole and bool(kept or not found)
+        empty_arrays += array.whole and not found
         cut_off |= not array.whole
     # The arrays name no unused GPU, so the others count as unused only if every node left its array.
     owed = run.gpu_count - (usage.reported.milligpus or 0) // WHOLE
@@ -125,26 +137,45 @@ def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeU
         # Without serial numbers, the processes may have been on any of the GPUs that are not named.
         count = 1 if serial else max(1, owed - len(by_serial) + 1)
         if count == 1 or others:
-            gpus.append(_iu_gpu(serial, tuple(processes), marks, run.elapsed_ms, count))
+            gpus.append(_iu_gpu(serial, tuple(processes), marks, run, count))
         else:
-            gpus.append(GpuUsage(Identity(), Totals(WHOLE, run.elapsed_ms, notes=marks)))
+            gpus.append(_unknown_gpu(run.elapsed_ms, marks))
     if None not in by_serial:
-        gpus += [_iu_gpu(None, (), marks, run.elapsed_ms, 1)] * others
+        # The script also wrote an empty array when accounting was off, or the records had been cleared.
+        unproven = min(others, -(-owed * empty_arrays // len(silent))) if by_serial else others
+        gpus += [_iu_gpu(None, (), marks, run, 1)] * (others - unproven)
+        gpus += [_unknown_gpu(run.elapsed_ms, marks | {notes.NO_EVIDENCE})] * unproven
     return [_node(silent[0] if len(silent) == 1 else "", gpus)] if gpus else []
 
 
 def _iu_gpu(
-    serial: str | None, processes: tuple[Process, ...], marks: frozenset[str], held_ms: int, count: int
+    serial: str | None, processes: tuple[Process, ...], marks: frozenset[str], run: Run, count: int
 ) -> GpuUsage:
-    gpu = measure_gpu(GpuRecord(Identity(serial=serial), processes, notes=marks), held_ms)
+    held_ms = run.elapsed_ms
     dated = all(process.start_us for process in processes)
-    if gpu.totals.busy_ms is not None and (count > 1 or not dated):  # which of them overlapped is not known
+    # An array that was cut off lacks the last processes, and a full one may lack the first.
+    is_cut_off, is_full = notes.TRUNCATED in marks, len(processes) >= DRIVER_KEEPS
+    record = GpuRecord(
+        Identity(serial=serial), processes, notes=marks | {notes.TRUNCATED} if is_full else marks
+    )
+    if is_cut_off or (is_full and not (dated and run.last.dated)):
+        record = record._replace(missing_before_us=evidence.END_OF_TIME_US)
+    gpu = measure_gpu(record, held_ms, run.start)
+    if count > 1 or not dated:  # which of them overlapped is not known
         busy_ms = arithmetic.known_sum(arithmetic.busy_ms([process], held_ms) for process in processes)
+        figures = Figures(
+            busy_ms=busy_ms,
+            doubt_ms=count * held_ms if is_cut_off or is_full else 0,
+            rounding_ms=round(arithmetic.rounding_ms(processes)),
+        )
+        use = evidence.of_figures(figures, count * held_ms)
         totals = gpu.totals._replace(
             milligpus=count * WHOLE,
             gpu_ms=count * held_ms,
-            measured_ms=count * held_ms,
-            busy_ms=min(busy_ms or 0, count * held_ms),
+            measured_ms=use.measured_ms,
+            busy_ms=use.busy_ms,
+            busy_upper_ms=use.busy_upper_ms,
+            notes=record.notes | arithmetic.gaps(processes),
         )
         gpu = gpu._replace(totals=totals)
     return gpu if dated else gpu._replace(first_start=None, last_end=None)

@@ -34,6 +34,7 @@ def encode(usage: Usage, run: Run) -> dict[str, Any]:
             }
         ),
         "detail": usage.detail.name.lower(),
+        **known_fields({"busy_upper_seconds": from_thousandths(usage.reported.busy_upper_ms)}),
         "nodes": [_encode_node(node) for node in usage.nodes],
     }
 
@@ -51,7 +52,7 @@ def _encode_gpu(gpu: GpuUsage) -> dict[str, Any]:
 
 def _encode_totals(totals: Totals) -> dict[str, Any]:
     """Leave out what `_decode_totals` takes for granted."""
-    values = totals.public()
+    values = {**totals.public(), "busy_upper_seconds": from_thousandths(totals.busy_upper_ms)}
     if totals.milligpus == WHOLE:
         del values["gpu_count"]
     if totals.measured_ms == (0 if totals.busy_ms is None else totals.gpu_ms):
@@ -94,6 +95,7 @@ def _decode_gpu(fields: Fields) -> GpuUsage:
         fields.maybe_integer("last_end"),
         read_processes(fields),
         read_activity(fields),
+        fields.flag("unconstrained"),
     )
 
 
@@ -107,6 +109,8 @@ def _decode_totals(fields: Fields) -> Totals:
     measured_ms = _thousandths(fields, "measured_gpu_seconds")
     if measured_ms is None:
         measured_ms = 0 if busy_ms is None else gpu_ms or 0
+    if (busy_ms or 0) > measured_ms or measured_ms > (gpu_ms or 0):
+        raise FormatError("it is damaged, and has more busy or measured time than was allocated")
     return Totals(
         milligpus,
         gpu_ms,
@@ -116,6 +120,7 @@ def _decode_totals(fields: Fields) -> Totals:
         fields.maybe_integer("peak_memory_upper_mib") or peak_mib,
         fields.maybe_integer("energy_joules"),
         fields.words("notes"),
+        _thousandths(fields, "busy_upper_seconds"),
     )
 
 

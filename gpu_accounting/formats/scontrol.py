@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -112,3 +113,17 @@ def read_places(text: str, job_id: int, name: str) -> dict[str, tuple[Gres, ...]
 
 def indexes_of(held: tuple[Gres, ...]) -> list[int]:
     return sorted({index for item in held for index in item.indexes or ()})
+
+
+def held_on(text: str, node: str) -> list[list[int]]:
+    """The GRES indexes of each line that gives an allocation on the node.
+
+    The owner's text can add such lines, but cannot remove Slurm's. So a line that stands alone is Slurm's.
+    """
+    lines = (_PLACE.search(line) for block in _PLACES.findall(text) for line in block.splitlines())
+    found = []
+    for line in filter(None, lines):
+        with contextlib.suppress(ValueError):
+            if hostlist.contains(line[1], node):
+                found.append(indexes_of(read_gres(line[2])))
+    return found

@@ -17,6 +17,7 @@ from gpu_accounting.node import slurmconf
 
 _MAX_DEVICES = 1024  # bounds the work that a mistyped count can cause
 _MAX_LOST = 2  # the guesses multiply with each lost card
+_IMPLY_ALLOC = ("alloc", "contain", "deferbatch", "forcerequeueonfail", "nohold", "x11")
 _FOR_NVIDIA = ("", "nvml", "nvidia", "full")
 
 
@@ -27,6 +28,7 @@ class Card(NamedTuple):
     minor: int | None  # None, like name, when the GPU is lost or the call failed
     name: str | None
     mig: bool
+    power_limit_watts: int | None = None
 
 
 class Placement(NamedTuple):
@@ -58,6 +60,7 @@ class Layout:
         whole = "slurmctldhost" in slurm or "controlmachine" in slurm
         self._constrained = asked and "cgroup" in slurm.get("taskplugin", "" if whole else "cgroup").lower()
         self._confined = self._constrained and "runinjob" in slurm.get("prologflags", "").lower()
+        self._prolog_flags = set(slurm.get("prologflags", "").lower().split(","))
         self._blank = not (slurm or cgroup or autodetect or lines)
         self._gres = slurm.get("gres", "")
         self._autodetect = autodetect
@@ -83,6 +86,23 @@ class Layout:
         return self._autodetect in _FOR_NVIDIA and not others
 
     @property
+    def is_unconstrained(self) -> bool:
+        """Whether a job is known to be able to use GPUs that it was not given."""
+        return not self._constrained and not self._blank
+
+    @property
+    def has_several_types(self) -> bool:
+        types = slurmconf.gres_counts(self._gres, "gpu") or {
+            one.type for one in self._lines if one.name == "gpu"
+        }
+        return len(types) > 1
+
+    @property
+    def controller_names_gpus(self) -> bool:
+        """Whether a Prolog's variables come from slurmctld. Otherwise the node works them out."""
+        return "runinjob" not in self._prolog_flags and not self._prolog_flags.isdisjoint(_IMPLY_ALLOC)
+
+    @property
     def whole_gpus(self) -> list[int]:
         """The GRES indexes that Slurm hands out here, less those known to be MIG slices."""
         count = min(sum(slurmconf.gres_counts(self._gres, "gpu").values()), _MAX_DEVICES)
@@ -105,6 +125,8 @@ class Layout:
         placements = []
         for number in gres_indexes:
             answers = [self._place_one(number, guess, order) for guess, order in guesses]
+            if self.is_unconstrained and len(set(gres_indexes)) < len(cards):
+                answers = [_as_cuda_counts(number, guess, one) for (guess, _), one in zip(guesses, answers)]
             if len({answer.index for answer in answers}) > 1:
                 answers = [Placement(None, "it depends on a lost GPU, or on what AutoDetect=full chose")]
             placements.append(answers[0])
@@ -180,11 +202,15 @@ class Layout:
             if minor in types:
                 peers = [c for c in cards if c.minor is not None and types.get(c.minor) == types[minor]]
                 names = {card.name for card in peers if card.name} or {types[minor], ""}
+                if not types[minor]:  # without types, nothing says that it is like the others
+                    names.add("")
             else:
                 # "" is a model that Slurm was not told of, such as a display card.
                 names = models | unseen | ({""} if 0 < len(self._devices) < len(cards) else set())
             for name, mig in product([lost.name] if lost.name else names or {""}, {lost.mig, any_mig}):
-                yield Card(lost.index, minor, name, mig)
+                limits = {card.power_limit_watts for card in cards if card.name == name}
+                for limit_watts in limits or (1, 10**6):  # another model may be slower or faster
+                    yield Card(lost.index, minor, name, mig, limit_watts)
 
     def _share(self, name: str, card: Card, cards: Sequence[Card]) -> int | None:
         lines = [line for line in self._lines if line.name == name]
@@ -214,6 +240,24 @@ class Layout:
         if position is None:
             return 0 if spare else each
         return each + (position >= size - spare) or None  # the last devices get the remainder
+
+
+def _as_cuda_counts(number: int, cards: Sequence[Card], by_file: Placement) -> Placement:
+    """With nothing to tie a job to its device file, it gets the GPU that has this number in CUDA.
+
+    CUDA counts the fastest model first, taken here as that with the highest power limit. But a job can ask
+    for another order, so the answer stands only where that is the model which Slurm meant.
+    """
+    limits = {card.name: card.power_limit_watts for card in cards if card.name is not None}
+    if by_file.index is None or len(limits) < 2 or any(card.mig for card in cards):
+        return by_file
+    if None not in limits.values() and len(set(limits.values())) == len(limits):
+        order = sorted(cards, key=lambda card: (-(limits.get(card.name or "") or 0), card.index))
+        meant = next(card for card in cards if card.index == by_file.index)
+        if number < len(order) and order[number].name == meant.name:
+            taken = order[number].index
+            return by_file if taken == by_file.index else Placement(taken, "CUDA counts this GPU so")
+    return Placement(None, "devices are not constrained, and CUDA may give that number to another model")
 
 
 def _merge(counts: dict[str, int], lines: list[slurmconf.Resource], detected: bool) -> list[_Device]:

@@ -15,6 +15,7 @@ from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import GpuAccountingError
 from gpu_accounting.core.record import Record
 from gpu_accounting.node import environment, helpers, recorder
+from gpu_accounting.node.environment import Job
 from gpu_accounting.node.probe import Probe
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState
@@ -53,10 +54,15 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
     job = environment.read(os.environ, config.cluster)
     state = NodeState(config.state_dir, job)
     until = started + config.deadline - min(_WRITING_SECONDS, config.deadline / 4)
+    if context == "prolog_slurmd":
+        job = _with_all_gpus(job, state, config, (time.monotonic() + until) / 2, problems)
+        if not job.devices:
+            return
     probe = Probe(job, configs.slurm_conf(os.environ), state, config.enable_accounting, started, until)
 
     def read(devices: Sequence[str]) -> list[Snapshot]:
         snapshots = probe.read(devices)
+        state.note_refusals(snapshots)
         problems.extend(dict.fromkeys(snapshot.problem for snapshot in snapshots if snapshot.problem))
         return snapshots
 
@@ -78,6 +84,18 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
             _start_flushes(config)
         if watch and not helpers.inside_the_job():
             watch.start_watcher()
+
+
+def _with_all_gpus(job: Job, state: NodeState, config: Config, until: float, problems: list[str]) -> Job:
+    from gpu_accounting.node import allocation
+    from gpu_accounting.node.gres import Layout
+
+    try:
+        layout = Layout.read(configs.slurm_conf(os.environ), job.node)
+        return allocation.completed(job, layout, state, config, until)
+    except (GpuAccountingError, OSError) as error:
+        problems.append(f"cannot ask Slurm which GPUs the job has: {error}")
+        return job
 
 
 def _start_flushes(config: Config) -> None:

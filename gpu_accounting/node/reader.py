@@ -181,7 +181,9 @@ class Reader:
 
     def _see(self, device: nvml.Device, cards: list[Card], number: int | None) -> _Seen:
         divisions = next(iter(self._layout.shares(device.card, cards).values()), None)
-        snapshot = device.snapshot(enable_accounting=False)._replace(divisions=divisions)
+        snapshot = device.snapshot(enable_accounting=False)._replace(
+            divisions=divisions, unconstrained=self._layout.is_unconstrained
+        )
         gauge = device.gauge()
         holders = tuple(Holder(pid, self._job_of(pid), mib) for pid, mib in (gauge.processes or {}).items())
         now = Now(

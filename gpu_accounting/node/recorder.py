@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord, Record
+from gpu_accounting.node import energy
 from gpu_accounting.node.environment import Job
-from gpu_accounting.node.harvest import harvest
+from gpu_accounting.node.harvest import Readings, after_reboot, harvest_all
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState, Visit
 
@@ -35,8 +36,10 @@ def epilog(
     opened = state.prolog(job)
     if watch and not watch.take_over(opened.snapshots if opened else ()):
         return
+    before_reboot = None if opened else state.prolog_before_reboot(job)
     # After an irregular end the Epilog may be told of no GPUs, or of another node's.
-    devices = opened.devices if opened else job.devices
+    noted = opened or before_reboot
+    devices = noted.devices if noted else job.devices
     if not devices:
         return
     harvests = state.last_harvests()
@@ -48,16 +51,17 @@ def epilog(
     epilog_at = max(snapshot.at for snapshot in snapshots)
     start = _start_by_our_clock(job, epilog_at)
     previous = {snapshot.identity.uuid: snapshot for visit in harvests for snapshot in visit.snapshots}
-    gpus = []
-    for place, now in enumerate(snapshots):
-        before = opened.snapshots[place] if opened else None
-        last = previous.get(now.identity.uuid)
-        gpu = harvest(now, before, last, start)
-        if gpu.divisions is not None:
-            began = before.at if before else start
-            overlapped = bool(last and began and last.at > began + 1)
-            gpu = gpu._replace(contended=overlapped or bool(now.running) or _held_by_another(gpu, job, state))
-        gpus.append(gpu)
+    readings = [
+        Readings(now, opened.snapshots[place] if opened else None, previous.get(now.identity.uuid))
+        for place, now in enumerate(snapshots)
+    ]
+    gpus = list(map(after_reboot, snapshots)) if before_reboot else harvest_all(readings, start)
+    gpus = [
+        gpu._replace(contended=True)
+        if gpu.divisions is not None and (_overlapped(seen, start) or _held_by_another(gpu, job, state))
+        else gpu
+        for gpu, seen in zip(gpus, readings)
+    ]
     if watch:
         gpus = watch.finish(snapshots, gpus)
     record = job.record(
@@ -70,7 +74,8 @@ def epilog(
     )
     if watch:
         watch.close()
-    state.save_harvest(Visit(job.job_id, job.run, devices, snapshots))
+    remembered = tuple(seen.now._replace(lowest_watts=energy.lowest_watts(*seen)) for seen in readings)
+    state.save_harvest(Visit(job.job_id, job.run, devices, remembered))
     state.close_prolog(job)
 
 
@@ -80,6 +85,12 @@ def _start_by_our_clock(job: Job, now: float) -> float | None:
         return None
     behind = (job.end or 0) - now
     return job.start - behind if 0 < behind <= SKEW_LIMIT_SECONDS else job.start
+
+
+def _overlapped(seen: Readings, start: float | None) -> bool:
+    """Whether another job's Epilog came during the run, or a process outlasts it."""
+    began = seen.prolog.at if seen.prolog else start
+    return bool(seen.now.running) or bool(seen.previous and began and seen.previous.at > began + 1)
 
 
 def _held_by_another(gpu: GpuRecord, job: Job, state: NodeState) -> bool:

@@ -32,6 +32,8 @@ class Snapshot(NamedTuple):
     uptime: float | None = None  # CLOCK_BOOTTIME at `at`, which no setting of the clock moves
     unaccounted: frozenset[int] = frozenset()  # pids that are on the GPU, though it has no record of them
     unconstrained: bool = False  # Slurm does not keep the node's jobs to their own GPUs
+    lowest_watts: int | None = None  # the least that any hook has seen it draw since the node started
+    mode_refused: bool = False  # the driver would not switch accounting on
 
     @property
     def finished(self) -> list[Process]:
@@ -42,10 +44,17 @@ class Gauge(NamedTuple):
     """What a GPU or MIG slice is doing at one moment. None is unknown."""
 
     utilization: int | None = None  # of the whole GPU, over the driver's last sample period
-    memory_used_mib: int | None = None  # older drivers include what they keep for themselves
+    memory_used_mib: int | None = None  # drivers before 510 include what they keep for themselves
     processes: dict[int, int | None] | None = None  # the MiB that each living pid holds
     # The mean of the driver's own samples since the watcher's last look, if they cover all of that time.
     mean_utilization: float | None = None
+
+
+def seconds_between(before: Snapshot, now: Snapshot) -> float:
+    """Whatever was done to the clock meanwhile, as far as the snapshots can tell."""
+    if before.uptime is None or now.uptime is None:
+        return now.at - before.at
+    return now.uptime - before.uptime
 
 
 def unread(identity: Identity, note: str, problem: str | None = None) -> Snapshot:
@@ -76,4 +85,6 @@ def decode(values: object) -> Snapshot:
         uptime=fields.maybe_number("uptime"),
         unaccounted=frozenset(fields.items("unaccounted") if "unaccounted" in fields else ()),
         unconstrained=fields.flag("unconstrained"),
+        lowest_watts=fields.maybe_integer("lowest_watts"),
+        mode_refused=fields.flag("mode_refused"),
     )

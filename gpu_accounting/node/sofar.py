@@ -8,22 +8,21 @@ from gpu_accounting.core import notes
 from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord
 from gpu_accounting.node import owners
-from gpu_accounting.node.harvest import harvest
+from gpu_accounting.node.harvest import Readings, harvest_all
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.watch import checkpoints
+from gpu_accounting.node.watch.look import Look
 from gpu_accounting.node.watch.run import WatchedRun
-from gpu_accounting.node.watch.track import Look
 
 
 def gpus_so_far(job_id: int, start: float, snapshots: Sequence[Snapshot]) -> tuple[GpuRecord, ...]:
     """What an Epilog would record of these GPUs now. It changes nothing, and needs no privilege."""
     runs = [run for run in checkpoints.published(job_id) if run.began >= start - SKEW_LIMIT_SECONDS]
-    return tuple(_watched(runs, now) or _unwatched(now, start) for now in snapshots)
-
-
-def _unwatched(now: Snapshot, start: float) -> GpuRecord:
-    gpu = harvest(now, None, None, start)
-    return gpu._replace(notes=gpu.notes - {notes.NO_PROLOG})
+    unwatched = harvest_all([Readings(now) for now in snapshots], start)
+    return tuple(
+        _watched(runs, now) or gpu._replace(notes=gpu.notes - {notes.NO_PROLOG})
+        for now, gpu in zip(snapshots, unwatched)
+    )
 
 
 def _watched(runs: Sequence[WatchedRun], now: Snapshot) -> GpuRecord | None:

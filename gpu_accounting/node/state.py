@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ _VERSION = 1
 _PROLOGS = "prologs"  # the shell front looks here too
 _HARVESTS = "harvests"
 _STUCK = "stuck"
+_REFUSALS = "refusals"
+_ASKED = "asked"
 _PROLOG_LIMIT = 1000
 
 
@@ -40,6 +43,11 @@ class NodeState:
 
     def prolog(self, job: Job) -> Visit | None:
         visit = self._read(_PROLOGS, str(job.job_id))
+        return visit if visit and (visit.run == job.run or None in (visit.run, job.run)) else None
+
+    def prolog_before_reboot(self, job: Job) -> Visit | None:
+        """The run's Prolog, if the node has restarted since. Its snapshots no longer compare with any."""
+        visit = self._read(_PROLOGS, str(job.job_id), this_boot=False)
         return visit if visit and (visit.run == job.run or None in (visit.run, job.run)) else None
 
     def open_prologs(self) -> list[Visit]:
@@ -65,6 +73,23 @@ class NodeState:
             if snapshot.identity.uuid and snapshot.processes is not None:
                 key = files.safe_name(snapshot.identity.uuid)
                 self._write(_HARVESTS, key, visit._replace(snapshots=(snapshot,)))
+
+    def note_refusals(self, found: Iterable[Snapshot]) -> None:
+        """For the doctor, which changes nothing and so cannot try the mode itself."""
+        for snapshot in found:
+            if snapshot.mode_refused and snapshot.identity.uuid:
+                with contextlib.suppress(OSError):
+                    path = os.path.join(self._directory(_REFUSALS), files.safe_name(snapshot.identity.uuid))
+                    files.write(path, f"{self._boot} {snapshot.problem}".encode())
+
+    def take_turn_to_ask(self, turns_a_minute: int) -> bool:
+        """Each turn is a file, and is free again a minute after it was last written."""
+        for turn in range(turns_a_minute):
+            path = self._path(_ASKED, str(turn))
+            if not os.path.exists(path) or not 0 <= time.time() - os.stat(path).st_mtime < 60:
+                files.write(path, b"")
+                return True
+        return False
 
     def note_stuck_child(self, pid: int, gpus: Iterable[int]) -> None:
         """`gpus` are the NVML indexes of those that it was waiting for."""
@@ -108,11 +133,11 @@ class NodeState:
         except OSError:
             return []
 
-    def _read(self, kind: str, key: str) -> Visit | None:
+    def _read(self, kind: str, key: str, *, this_boot: bool = True) -> Visit | None:
         try:
             fields = Fields(json.loads(files.read(self._path(kind, key))))
             fields.require_version(_VERSION)
-            if fields.text("boot") != self._boot:
+            if (fields.text("boot") == self._boot) != this_boot:
                 return None
             return Visit(
                 fields.integer("job_id"),
@@ -122,6 +147,16 @@ class NodeState:
             )
         except (OSError, ValueError):
             return None
+
+
+def refusal(state_dir: str, uuid: str) -> str | None:
+    """Why a hook could not switch a GPU's accounting on, since the node started."""
+    try:
+        text = files.read(os.path.join(state_dir, _REFUSALS, files.safe_name(uuid))).decode(errors="replace")
+    except OSError:
+        return None
+    boot, _, problem = text.partition(" ")
+    return problem if boot == boot_id() else None
 
 
 def boot_id() -> str:

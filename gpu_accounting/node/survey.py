@@ -134,7 +134,8 @@ def survey(
 
     def read(place: int, device: nvml.Device) -> None:
         divisions = next(iter(layout.shares(device.card, cards).values()), None)
-        report(place, device.snapshot(enable_accounting=enable_accounting)._replace(divisions=divisions))
+        snapshot = device.snapshot(enable_accounting=enable_accounting)
+        report(place, snapshot._replace(divisions=divisions, unconstrained=layout.is_unconstrained))
 
     tasks = []
     for place, found in enumerate(map(find, devices)):

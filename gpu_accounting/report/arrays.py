@@ -39,7 +39,9 @@ class Array:
     @cached_property
     def shares(self) -> list[tuple[float, str]]:
         """Each run's utilisation, where it is a true figure, with its task; the lowest first."""
-        return sorted((one.totals.utilization or 0, one.run.last.label) for one in self.runs if one.is_whole)
+        return sorted(
+            (one.totals.utilization or 0, one.run.last.label) for one in self.runs if one.trust.is_whole
+        )
 
     @property
     def gpu_count(self) -> float | None:
@@ -69,7 +71,7 @@ class Array:
         judged = [one for one in self.runs if one.has_record and findings.can_judge(one, site.thresholds)]
         found = [(one, finding) for one in judged for finding in findings.of(one, site)]
         counts = Counter(finding.code for _, finding in found)
-        all_known = all(one.is_whole for one in self.runs if one.run.end)
+        all_known = all(one.trust.is_whole for one in self.runs if one.run.end)
         fullest = self.fullest
         chosen: dict[str, Finding] = {}
         for one, finding in found:

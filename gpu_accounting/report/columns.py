@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpu_accounting.core import notes, times
+from gpu_accounting.core import times, trust
 from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.site import Site
 from gpu_accounting.report import units
@@ -40,9 +40,14 @@ def figure(key: str, head: str, show: Callable[[Any], str] = str, unknown: str =
 def share(value: float | None, row: Mapping[str, Any]) -> str:
     if value is None:
         return UNKNOWN if row.get("busy_seconds") is None else "n/a"
-    if notes.TRUNCATED in row.get("notes", ()):
-        return f">={int(value)} %"
-    return units.percent(value)
+    return f"~{units.percent(value)}" if is_partial(row) else units.percent(value)
+
+
+def is_partial(row: Mapping[str, Any]) -> bool:
+    """Whether the row has a utilisation that covers too little of its allocation to stand for it."""
+    unit = "hours" if "gpu_hours" in row else "seconds"
+    measured, allocated = row.get(f"measured_gpu_{unit}"), row.get(f"gpu_{unit}")
+    return bool(measured and allocated and not trust.covers(measured, allocated))
 
 
 def _memory(value: int | None, row: Mapping[str, Any]) -> str:

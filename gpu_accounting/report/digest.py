@@ -20,6 +20,7 @@ from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.summary import Summary
 
 _WORST_JOBS = 5
+_SURE_POINTS = 5
 _KEPT_RUNS = 1000  # for each user
 _COLUMNS = ("job", "name", "gpu_count", "gpu_hours", "idle_gpu_hours", "utilization")
 
@@ -31,11 +32,11 @@ def write(
     site: Site,
     warn: Callable[[str], None],
 ) -> list[str]:
-    """Return the paths of the mails. A lower bound of use is no proof of idleness, and is left out."""
+    """Return the paths of the mails."""
     rollup = Rollup(["user"], selection)
     idlest: defaultdict[str, Idlest] = defaultdict(lambda: Idlest(_KEPT_RUNS))
     for summary in summaries:
-        if summary.is_whole and findings.can_judge(summary, site.thresholds):
+        if _is_idle_time_sure(summary, site) and findings.can_judge(summary, site.thresholds):
             rollup.add_summary(summary)
             idlest[summary.run.last.user].add(summary)
     os.makedirs(directory, 0o700, exist_ok=True)
@@ -63,6 +64,12 @@ def write(
         paths.append(os.path.join(directory, f"{user}.eml"))
         files.write(paths[-1], bytes(mail))
     return paths
+
+
+def _is_idle_time_sure(summary: Summary, site: Site) -> bool:
+    """Whether the run is under-used whatever went unmeasured, or too little did to matter."""
+    near = (summary.totals.utilization or 0) + _SURE_POINTS
+    return summary.trust.is_below(max(near, site.thresholds.low_utilization))
 
 
 def _worst(summaries: list[Summary], site: Site) -> list[Block]:

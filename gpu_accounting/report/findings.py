@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpu_accounting.core import notes
+from gpu_accounting.core import notes, trust
 from gpu_accounting.core.site import Site, Thresholds
-from gpu_accounting.core.usage import GpuUsage
+from gpu_accounting.core.usage import GpuUsage, add
 from gpu_accounting.report import units, words
 from gpu_accounting.report.summary import Summary
 
@@ -41,7 +41,8 @@ def of(summary: Summary, site: Site) -> list[Finding]:
     found += _barely_filled(used, limits)
     # The rest speak of the whole job, so every GPU has to be known.
     if (
-        summary.is_whole
+        summary.trust.is_whole
+        and notes.TRUNCATED not in summary.totals.notes
         and summary.totals.measured_ms == summary.totals.gpu_ms
         and (used or not summary.gpus)
     ):
@@ -55,10 +56,7 @@ def of(summary: Summary, site: Site) -> list[Finding]:
 
 
 def _is_sure(gpu: GpuUsage) -> bool:
-    totals = gpu.totals
-    # Samples stop a little short of a run's ends.
-    covered = totals.utilization is not None and totals.measured_ms >= 0.95 * (totals.gpu_ms or 0)
-    return covered and totals.notes.isdisjoint({notes.TRUNCATED, notes.SHARED})
+    return trust.of(gpu.totals).is_whole and gpu.totals.notes.isdisjoint({notes.TRUNCATED, notes.SHARED})
 
 
 def _ranks(gpu: GpuUsage) -> int:
@@ -104,7 +102,10 @@ def _unused(summary: Summary, sure: list[tuple[str, GpuUsage]]) -> Iterator[Find
 
 def _uneven(used: list[GpuUsage], limits: Thresholds) -> Iterator[Finding]:
     shares = [gpu.totals.utilization or 0 for gpu in used]
-    if len(shares) > 1 and max(shares) - min(shares) >= limits.uneven_points:
+    if (
+        len(shares) > 1
+        and max(shares) - min(trust.of(gpu.totals).highest for gpu in used) >= limits.uneven_points
+    ):
         yield Finding(
             "uneven_gpus",
             f"The GPUs in use were {units.percent(min(shares))} to {units.percent(max(shares))} busy.",
@@ -180,13 +181,10 @@ def _idle_stretch(
 
 
 def _low_utilization(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> Iterator[Finding]:
-    share = summary.totals.utilization or 0
-    if used:
-        share = (
-            100 * sum(gpu.totals.busy_ms or 0 for gpu in used) / sum(gpu.totals.measured_ms for gpu in used)
-        )
-    if share >= limits.low_utilization:
+    totals = add(gpu.totals for gpu in used) if used else summary.totals
+    if not trust.of(totals).is_below(limits.low_utilization):
         return
+    share = totals.utilization
     row = summary.run.rows[0]
     evidence = f"The {'GPUs in use were' if len(used) > 1 else 'GPU was' if used else 'GPUs were'} busy"
     evidence += f" {units.percent(share)} of the time"

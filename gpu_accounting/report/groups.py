@@ -17,6 +17,11 @@ RUNNING = "running"
 
 _NO_RECORD_CAUSES = (RUNNING, notes.NO_RECORD, notes.MISSING_NODES, notes.MISSING_GPUS)
 _RECORD_CAUSES = (
+    notes.REBOOTED,
+    notes.CLOCK_STEP,
+    notes.UNRECORDED_WORK,
+    notes.MANY_PROCESSES,
+    notes.NO_EVIDENCE,
     notes.SHARED,
     notes.ACCOUNTING_OFF,
     notes.CLEARED,
@@ -24,6 +29,7 @@ _RECORD_CAUSES = (
     notes.TIMEOUT,
     notes.NVML_ERROR,
     notes.NODE_LOST,
+    notes.TRUNCATED,
     notes.UNSUPPORTED,
     notes.MIG,
     notes.LEGACY,

@@ -49,7 +49,7 @@ class Overview:
     def add(self, summary: Summary) -> None:
         for rollup in self._rollups.values():
             rollup.add_summary(summary)
-        if summary.is_whole:
+        if summary.trust.is_whole:
             place = min(9, int((summary.totals.utilization or 0) // 10))
             self._spread_ms[place] += summary.totals.measured_ms * _share_within(summary, self._selection)
             self._idlest.add(summary)

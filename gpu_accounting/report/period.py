@@ -23,6 +23,12 @@ _CAUSES = {
     "nvml_error": "the driver failed",
     "node_lost": "lost nodes",
     "unsupported": "not supported",
+    "rebooted": "nodes that restarted",
+    "clock_step": "the clock was set",
+    "unrecorded_work": "work without a record",
+    "many_processes": "too many processes at once",
+    "no_evidence": "no evidence of idleness",
+    "truncated": "records lost",
     "legacy": "not in an older tool's comment",
 }
 
@@ -51,8 +57,8 @@ def rollup_page(
         causes = total["unmeasured_gpu_hours"].items()
         listed = "; ".join(f"{units.amount(hours)} {_CAUSES.get(code, code)}" for code, hours in causes)
         sentences.append(f"GPU-hours not measured: {listed}.")
-    if total["notes"]:
-        sentences.append("A figure with >= is a lower bound: the records of some processes were lost.")
+    if any(map(columns.is_partial, [*rows, total])):
+        sentences.append(words.PARTIAL)
     if site.rates and total["unpriced_hours"]:
         sentences.append(
             f"{units.amount(total['unpriced_hours'])} hours have no rate, and are not in the cost."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Optional
 
-from gpu_accounting.core import times
+from gpu_accounting.core import history, times
 from gpu_accounting.core.errors import UsageError
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.core.site import Site
@@ -138,6 +138,8 @@ class Rollup:
         total = Group()
         for (values, name, kinds, codes), (jobs, first, *cell) in self._cells.items():
             named = dict(zip(self.fields, values))
+            if site.empty_means_idle and set(codes.split(",")) >= history.EMPTY_ARRAY:
+                cell[2] = cell[1]  # the ledger's sums: all that was reported counts as measured
             group = groups.setdefault(tuple(named.get(key, name) for key in self.keys), Group())
             group.add(jobs, cell, kinds, set(codes.split(",")), site.rates)
             total.add(first, cell, kinds, set(codes.split(",")), site.rates)

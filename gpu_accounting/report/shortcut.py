@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from operator import itemgetter
 
+from gpu_accounting.core import notes
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.runs import count_of
 from gpu_accounting.core.selection import Selection
@@ -62,6 +63,10 @@ def _left_over(lines: Lines, needed: list[str], selection: Selection, rollup: Ro
         # Suspended and resized runs fail this, as do local times around a change of the clocks.
         if not start or not gpus or gpus * (end - start) != int(seconds):
             yield values
+        elif (busy != "null" and float(busy) > int(measured)) or int(measured) > int(seconds):
+            yield values  # it is damaged
+        elif notes.TRUNCATED in codes or (peak_mib == "0" and notes.NO_PROLOG in codes):
+            yield values  # core/history.py may judge it afresh
         elif not conditions or all(values[column] in wanted for column, wanted in conditions):
             figures = (
                 gpus * (end - start) * 1000,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpu_accounting.core import jobids
+from gpu_accounting.core import history, jobids
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import SourceError, UsageError
 from gpu_accounting.core.jobids import JobId
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gpu_accounting.report.rollup import Rollup
 
 NAMES = ("auto", "sacct", "db", "ledger", "-")
+_MOST_WARNINGS = 5
 
 
 class Source(NamedTuple):
@@ -30,6 +32,7 @@ class Source(NamedTuple):
     text: Iterable[str] = ()
     # Passes items through, and may show how many there have been.
     counted: Callable[[Iterable[Any]], Iterable[Any]] = iter
+    empty_means_idle: bool = False  # as [HISTORY] in gpu-report.conf says
 
     @property
     def _is_database(self) -> bool:
@@ -52,7 +55,8 @@ class Source(NamedTuple):
             found = list(map(summarise, chain(self._ask_sacct(ids, selection))))
         selected, unknown = jobids.select(ids, [summary.run for summary in found])
         chosen = set(map(id, selected))
-        return oldest_first(s for s in found if id(s.run) in chosen and _admits(selection, s)), unknown
+        found = [self._as_the_site_says(summary) for summary in found if id(summary.run) in chosen]
+        return oldest_first(summary for summary in found if _admits(selection, summary)), unknown
 
     def selected(
         self, selection: Selection, keys: Sequence[str] = (), rollup: Rollup | None = None
@@ -70,7 +74,26 @@ class Source(NamedTuple):
                 read = shortcut.sum_the_plain(read, selection, rollup)
             rows = lines.rows(read, self.warn)
             found = lines.summaries(rows, lambda held: self._completed(held, selection))
-        return (one for one in found if one.run.start and one.held_gpus and _admits(selection, one))
+        held = (self._as_the_site_says(one) for one in found if one.run.start and one.held_gpus)
+        return (one for one in self._warning_of_damage(held, selection) if _admits(selection, one))
+
+    def _as_the_site_says(self, summary: Summary) -> Summary:
+        if not self.empty_means_idle:
+            return summary
+        return replace(summary, usage=history.with_empty_arrays_as_idle(summary.usage))
+
+    def _warning_of_damage(self, summaries: Iterable[Summary], selection: Selection) -> Iterator[Summary]:
+        count = 0
+        for summary in summaries:
+            if summary.unreadable and selection.admits(summary.run):
+                count += 1
+                if count <= _MOST_WARNINGS:
+                    self.warn(
+                        f"the record of job {summary.run.last.label} cannot be read: {summary.unreadable}"
+                    )
+            yield summary
+        if count > _MOST_WARNINGS:
+            self.warn(f"the records of {count - _MOST_WARNINGS:,} more runs cannot be read")
 
     def _check(self, selection: Selection) -> None:
         if selection.idle_seconds is not None and (not self._is_database or self.name == "ledger"):
@@ -144,7 +167,7 @@ def _admits(selection: Selection, summary: Summary) -> bool:
     totals = summary.totals
     if selection.min_gpu_hours is not None and (totals.gpu_ms or 0) < selection.min_gpu_hours * HOUR_MS:
         return False
-    if selection.below is not None and not (summary.is_whole and (totals.utilization or 0) < selection.below):
+    if selection.below is not None and not summary.trust.is_below(selection.below):
         return False
     if selection.idle_seconds is not None and (summary.idle_for_seconds or 0) < max(
         1, selection.idle_seconds

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpu_accounting.core import notes
+from gpu_accounting.core import history, notes, trust
 from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.core.record import Record
 from gpu_accounting.core.runs import Run
+from gpu_accounting.core.trust import Trust
 from gpu_accounting.core.usage import GpuUsage, Totals, Usage
 from gpu_accounting.formats import comment, legacy
 
@@ -41,13 +42,9 @@ class Summary:
     def has_record(self) -> bool:
         return notes.NO_RECORD not in self.totals.notes
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether its utilisation is a true figure, and not unknown, a lower bound, or a glimpse."""
-        glimpsed = any(0 < 2 * gpu.totals.measured_ms < (gpu.totals.gpu_ms or 0) for _, gpu in self.gpus)
-        return (
-            self.totals.utilization is not None and notes.TRUNCATED not in self.totals.notes and not glimpsed
-        )
+    @cached_property
+    def trust(self) -> Trust:
+        return trust.of(self.totals)
 
     @property
     def held_gpus(self) -> bool:
@@ -72,9 +69,9 @@ def summarise(run: Run, kept: Usage | None = None) -> Summary:
         unreadable = str(error)
     if kept and kept.counted:
         usage, unreadable = _fuller(run, kept, usage or kept), None
-    usage = legacy.supplemented(usage or Usage(), run)
+    usage = legacy.supplemented(history.rejudged(usage or Usage(), run), run)
     if kept and not usage.counted and not usage.nodes:  # imported from a comment that has since gone
-        usage = kept
+        usage = history.rejudged(kept, run)
     if not run.last.timed and not usage.counted:
         usage = _untimed(usage)
     return Summary(run, usage.vetted(run), unreadable)
@@ -113,7 +110,7 @@ def _untimed(usage: Usage) -> Usage:
     """Another tool's processes, in a run of unknown length, give only a peak of memory."""
 
     def strip(totals: Totals) -> Totals:
-        return totals._replace(gpu_ms=None, measured_ms=0, busy_ms=None)
+        return totals.unmeasured()._replace(gpu_ms=None)
 
     nodes = tuple(
         node._replace(

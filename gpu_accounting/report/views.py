@@ -46,9 +46,8 @@ def jobs(
         blocks += [Text([item.describe()]), *advice(item.findings(site))]
     if blocks and len(summaries) > 1:
         total = add(summary.totals for summary in summaries)
-        figures = (
-            f"Utilisation {units.percent(total.utilization)}, energy {units.energy(total.energy_joules)}."
-        )
+        share = columns.share(total.utilization, total.public())
+        figures = f"Utilisation {share}, energy {units.energy(total.energy_joules)}."
         blocks.append(Text([f"Total of {len(summaries)} runs: {words.gpu_time(total)} {figures}"]))
     return blocks
 
@@ -160,6 +159,8 @@ def list_page(
     totals = add(item.totals for item in items)
     total = {key: value for key, value in document.hours(totals).items() if key != "gpu_count"}
     sentences = [words.gpu_time(totals), words.SHARE_OF_MEASURED]
+    if any(map(columns.is_partial, [*rows, total])):
+        sentences.append(words.PARTIAL)
     if any("age_seconds" in row for row in rows):
         sentences.append(
             "A running job's figures are as old as its Age, and Idle for goes up to that moment."

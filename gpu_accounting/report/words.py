@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from gpu_accounting.core import hostlist, notes
+from gpu_accounting.core import hostlist, notes, trust
 from gpu_accounting.core.selection import FOREVER, Selection
 from gpu_accounting.core.usage import DERIVED_NOTES, WHOLE, Totals
 from gpu_accounting.report import units
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.report.units import HOUR_MS
 
-_JUST_ENDED_SECONDS = 300
+_JUST_ENDED_SECONDS = 900
 SHARE_OF_MEASURED = "Util is the share of the measured allocation in which the GPUs were busy."
+PARTIAL = "A utilisation with ~ covers less than 95 % of the allocation. The rest was not measured."
 GPM_APART = "SM and Tensor are how much of the GPU's cores was active, and are no part of its utilisation."
 
 _MEANINGS = {
     notes.ACCOUNTING_OFF: "use is unknown, because the driver's accounting was off during the run",
     notes.CLEARED: "use is unknown, because something cleared the driver's records or reset the GPU",
+    notes.CLOCK_STEP: "use is unknown, because the clock by which the driver times processes was set",
+    notes.MANY_PROCESSES: "use is unknown, because many processes ran at once, and each is rounded down",
+    notes.NO_EVIDENCE: "use is unknown: no process is on record, but the records may have been cleared",
+    notes.REBOOTED: "use is unknown, because the node restarted during the run",
+    notes.UNRECORDED_WORK: "use is unknown, because the GPU did work of which the driver has no record",
     notes.LEGACY: "the figures come from a comment in an older format, which holds less",
     notes.MIG: "use is unknown, because the driver keeps no accounting for MIG slices",
     notes.NO_PROLOG: "energy is unknown, because no Prolog read the counter at the start",
@@ -25,13 +31,17 @@ _MEANINGS = {
     notes.SAMPLED: "the figures come from samples, which can miss short processes and brief peaks",
     notes.SHARED: "the GPU was shared, so what cannot be told apart from others' use is unknown",
     notes.TIMEOUT: "what is unknown could not be read, because the driver did not answer in time",
-    notes.TRUNCATED: "the figures are lower bounds, because the records of some processes were lost",
+    notes.TRUNCATED: "the records of some processes were lost, so the peak of memory is a lower bound",
     notes.UNSUPPORTED: "what is unknown is something that this GPU or its driver does not measure",
 }
 # Where samples stood in, these say why they had to.
 _SAMPLED_MEANINGS = {
     notes.ACCOUNTING_OFF: "the driver's accounting was off during the run",
     notes.CLEARED: "something cleared the driver's records or reset the GPU",
+    notes.CLOCK_STEP: "the node's clock was set, and the driver times processes by it",
+    notes.MANY_PROCESSES: "the driver rounds down each of many processes that ran at once",
+    notes.NO_EVIDENCE: "the driver's records may have been cleared",
+    notes.UNRECORDED_WORK: "the GPU did work of which the driver has no record",
     notes.MIG: "utilisation is unknown, because the driver gives none for MIG slices",
     notes.PID_NAMESPACE: "the driver hides its accounting from a slurmd in a container",
 }
@@ -59,7 +69,11 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
         return f"{job} had no GPUs: Slurm lists none in its allocation."
     doubt = "" if summary.held_gpus else ", if it had GPUs"
     if run.last.dated and now - run.end < _JUST_ENDED_SECONDS:
-        return f"{job} has just ended, and its record is still on its way{doubt}. Try again in a minute."
+        return (
+            f"{job} has just ended, and its record is still on its way{doubt}. Try again in a minute."
+            " On some database servers it must wait until Slurm's controller has forgotten the job,"
+            " which takes about six minutes."
+        )
     nodes = hostlist.fold(run.nodes) or "its nodes"
     return (
         f"{job} has no record, so its GPU use is unknown{doubt}: {nodes} never reported."
@@ -132,6 +146,14 @@ def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
             sentences.append(f"For {which(gpus, summary)}, {meaning}.")
         else:
             sentences.append(f"{meaning[0].upper()}{meaning[1:]}.")
+    if any(gpu.totals.measured_ms and not trust.of(gpu.totals).is_whole for _, gpu in summary.gpus) or (
+        totals.measured_ms and not trust.covers(totals.measured_ms, totals.gpu_ms or 0)
+    ):
+        sentences.append(PARTIAL)
+    if any(gpu.unconstrained and not gpu.activity for _, gpu in summary.gpus):
+        sentences.append(
+            "Slurm does not keep jobs to their own GPUs here, so the figures count anyone's work on them."
+        )
     if notes.DETAIL_DROPPED in totals.notes:
         lost = ("processes", "GPUs", "nodes")[summary.usage.detail - 1]
         sentences.append(f"The job is too large for its comment to list {lost}. The totals are whole.")

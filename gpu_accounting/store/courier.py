@@ -16,13 +16,24 @@ from dataclasses import dataclass
 from gpu_accounting import log
 from gpu_accounting.core import config as configs
 from gpu_accounting.core.errors import FormatError, GpuAccountingError
-from gpu_accounting.spool import ASIDE, DELIVERED, KEEP_DELIVERED_SECONDS, WAITING, Entry, Spool, is_interim
+from gpu_accounting.spool import (
+    ASIDE,
+    DELIVERED,
+    HELD,
+    KEEP_DELIVERED_SECONDS,
+    WAITING,
+    Entry,
+    Spool,
+    is_interim,
+)
 
 SPREAD_SECONDS_PER_NODE = 0.04  # a little over what one delivery, with its TLS handshake, costs a server
 _SPREAD_LIMIT_SECONDS = 300
 _FIRST_SECONDS = 0.2  # slurmdbd has usually stored the job's end by then
 _RETRY_LIMIT_SECONDS = 30
 _GIVE_UP_SECONDS = 300  # the timer and the next job's Epilog take over
+_HELD_RETRY_SECONDS = 45  # slurmctld forgets jobs once a minute
+_HELD_LIMIT_SECONDS = 86400
 _RECHECK_SECONDS = 15  # jobstats overwrites the comment about 5 s after the end
 _SWEEP_SECONDS = 60
 _POLL_SECONDS = 0.2
@@ -38,11 +49,23 @@ class Plan:
     due: float
     give_up: float
     delay: float = 0.5
+    held_since: float | None = None
 
     def retry(self, now: float) -> bool:
         self.due = now + random.uniform(0.5, 1.5) * self.delay + random.uniform(0, self.spread / 8)
         self.delay = min(2 * self.delay, _RETRY_LIMIT_SECONDS)
         return now < self.give_up
+
+    def hold(self, now: float) -> bool:
+        """Outlast the wait for slurmctld, and ask it ever less often."""
+        self.held_since = self.held_since or now
+        waited_seconds = now - self.held_since
+        self.due = now + random.uniform(0.75, 1.25) * min(max(5, waited_seconds), _HELD_RETRY_SECONDS)
+        self.give_up = self.due + _GIVE_UP_SECONDS
+        return waited_seconds < _HELD_LIMIT_SECONDS
+
+    def again(self, now: float, reason: str) -> bool:
+        return self.hold(now) if reason.startswith(HELD) else self.retry(now)
 
     def recheck(self, now: float) -> None:
         """Look again once the job's other nodes have had their turn."""
@@ -95,7 +118,7 @@ class Courier:
         from gpu_accounting.store.flush import Flush
 
         config = configs.load(os.environ)
-        flush = Flush(config, self._spool, patient=True)
+        flush = Flush(config, self._spool)
         signal.alarm(_PASS_LIMIT_SECONDS)  # a dead mount must not leave the claim taken for ever
         flush.prepare()
         entries = dict.fromkeys([*(plan.entry for plan in due), *self._expired()])
@@ -109,7 +132,7 @@ class Courier:
             delivered = outcome and outcome.shelf == DELIVERED and not outcome.reason
             if delivered and config.database and not is_interim(name):
                 plan.recheck(now)
-            elif not (outcome and outcome.shelf == WAITING and plan.retry(now)):
+            elif not (outcome and outcome.shelf == WAITING and plan.again(now, outcome.reason)):
                 del self._plans[name]
                 if is_interim(name) and not (outcome and outcome.shelf == WAITING):
                     self._seen.discard(name)  # the watcher may have put the next in its place

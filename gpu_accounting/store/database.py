@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -27,7 +28,10 @@ _SESSION = (
 
 _ACCESS_DENIED = (1045, 1698)
 _HIDDEN_TABLE = (1142, 1143, 1146)
+_NO_NAMED_LOCKS = (1105, 1235)  # Percona XtraDB Cluster in strict mode, and some releases of Galera
 _TLS_FAILED = 2026
+_NO_PLUGIN = 2059
+_UNREACHABLE = (2002, 2003, 2005, 2006, 2013, 2055, 3024)
 _REMEDIES = {
     _ACCESS_DENIED: "check user and password in {path}",
     (1044, 1049): "check database in {path}, and the login's grant",
@@ -36,7 +40,14 @@ _REMEDIES = {
     (1129,): "run FLUSH HOSTS on the server",
     (1142, 1143): "give the login its grant from sql/",
     (1146,): "check the cluster's name, and database in {path}",
-    (1205, 1213): "another writer holds the row; try again shortly",
+    (1020, 1205, 1213): "another writer holds the row; try again shortly",
+    (1021, 1114): "free some space on the server's disk",
+    (1047,): "this Galera server has not joined its cluster; name another in {path}",
+    (1054,): "upgrade gpu-accounting for this Slurm, or run gpu-accounting init-db",
+    (1153,): "raise max_allowed_packet on the server",
+    (1290, 1836): "the server is read-only; name the primary in {path}",
+    (_NO_PLUGIN,): "give the login a plain password: ALTER USER ... IDENTIFIED BY",
+    _UNREACHABLE: "check that the server is up, and [DATABASE] in {path}",
     (_TLS_FAILED,): "check ssl_ca in {path}, and that the server has TLS and a certificate for this name",
 }
 
@@ -94,23 +105,43 @@ class Database:
         now = self.execute("SELECT UNIX_TIMESTAMP(NOW(6))").scalar_one()
         return time.time() - float(now)
 
-    def has_snapshot_isolation(self) -> bool:
-        query = "SHOW GLOBAL VARIABLES LIKE 'innodb_snapshot_isolation'"
-        return self.is_mysql and any(row.Value == "ON" for row in self.execute(query))
+    def settings(self, *names: str) -> dict[str, str]:
+        """Those of these global variables that the server has."""
+        if not self.is_mysql:
+            return {}
+        listed = ", ".join(f"'{name}'" for name in names)
+        return {
+            row.Variable_name: row.Value for row in self.execute(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({listed})")
+        }
+
+    def uptime_seconds(self) -> int:
+        return int(self.execute("SHOW GLOBAL STATUS LIKE 'Uptime'").one().Value) if self.is_mysql else 0
 
     @contextlib.contextmanager
-    def turn(self, name: str) -> Iterator[None]:
-        """Queue behind our other writers on a named lock, which slurmdbd never waits for."""
-        if not self.is_mysql:
-            yield
+    def turn(self, name: str) -> Iterator[bool]:
+        """Queue behind our other writers on a named lock, which slurmdbd never waits for.
+
+        It only saves retries, since every write compares and sets. False: the server has no such locks.
+        """
+        if not self.is_mysql or not self._lock(name):
+            yield False
             return
-        if not self.execute(sa.select(sa.func.get_lock(name, LOCK_SECONDS))).scalar():
-            raise StatementError("other nodes are writing to the job's row")
         try:
-            yield
+            yield True
         finally:
             with contextlib.suppress(SourceError):  # a lost connection has released it
                 self.execute(sa.select(sa.func.release_lock(name)))
+
+    def _lock(self, name: str) -> bool:
+        try:
+            granted = self.execute(sa.select(sa.func.get_lock(name, LOCK_SECONDS))).scalar()
+        except StatementError as error:
+            if error.code in _NO_NAMED_LOCKS:
+                return False
+            raise
+        if not granted:
+            raise StatementError("other nodes are writing to the job's row")
+        return True
 
     def snapshot(self) -> contextlib.AbstractContextManager[None]:
         """For reading as of one moment."""
@@ -235,9 +266,13 @@ def _explain(error: BaseException, config: Config) -> str:
     cause = " ".join(str(getattr(original, "msg", None) or original).split())
     # The connector reports a failed handshake as a lost connection.
     code = _TLS_FAILED if "CERTIFICATE_VERIFY_FAILED" in cause or "Invalid CA" in cause else _code(error)
-    remedy = next(
-        (words for codes, words in _REMEDIES.items() if code in codes),
-        "check that the server is up, and [DATABASE] in {path}",
+    if re.search(r"(?i)authentication plugin|mysql\.connector\.plugins", cause):
+        code = _NO_PLUGIN
+    # The server numbers its own errors from 1000 to 1999, and again from 3000. So it is up.
+    is_the_servers = 1000 <= code < 2000 or code >= 3000
+    otherwise = (
+        f"look up error {code} in the server's manual" if is_the_servers else "check [DATABASE] in {path}"
     )
+    remedy = next((words for codes, words in _REMEDIES.items() if code in codes), otherwise)
     where = "" if settings.url else f" at {settings.unix_socket or settings.host}"
     return f"the database{where} failed: {cause[:300]}; {remedy.format(path=config.path)}"

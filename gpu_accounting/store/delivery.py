@@ -18,19 +18,25 @@ from gpu_accounting.core.runs import Run, chain
 from gpu_accounting.core.usage import NodeUsage
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import styles
-from gpu_accounting.store import jobtable
+from gpu_accounting.spool import HELD
+from gpu_accounting.store import hazards, jobtable
+from gpu_accounting.store.controller import Controller
 from gpu_accounting.store.database import Database, StatementError
 from gpu_accounting.store.jobtable import JobTable
 from gpu_accounting.store.ledger import Ledger
 
 STEPS_SECONDS = 600  # a step that is still open this long after its job's end never will close
 NO_ROW_DAYS = 7
-_BLIND_SECONDS = 10
+_SURELY_HELD_SECONDS = 2  # the least that Slurm's manual allows for MinJobAge
 _TRIES = 3
 
 
 class NotYetError(GpuAccountingError):
     """The record must wait."""
+
+
+class HeldError(NotYetError):
+    """The comment must wait until slurmctld has forgotten the job. The ledger need not."""
 
 
 class NoRowError(NotYetError):
@@ -42,11 +48,11 @@ class UndeliverableError(GpuAccountingError):
 
 
 class Delivery:
-    def __init__(self, database: Database, config: Config, *, patient: bool = False) -> None:
-        """A patient delivery follows an Epilog at once, when slurmdbd is most likely still at the row."""
+    def __init__(self, database: Database, config: Config) -> None:
         self._database = database
         self._config = config
-        self._patient = patient
+        self.controller = Controller(config)
+        self._rerun: set[tuple[int, float]] = set()  # the runs whose job has run again since
         self._tables: dict[str, JobTable] = {}
         self._clock_offset = database.clock_offset()
 
@@ -54,19 +60,42 @@ class Delivery:
     def ledger(self) -> Ledger | None:
         return Ledger.open(self._database)
 
+    @cached_property
+    def _hazard(self) -> hazards.Hazard | None:
+        hazard = hazards.find(self._database, self._config)
+        hazards.remember(hazard, self._config)
+        return hazard
+
+    def expect(self, record: Record) -> None:
+        """Name each record of the pass beforehand, so that slurmctld is asked only once."""
+        if record.kind != INTERIM:
+            self.controller.expect(self._cluster_of(record), [record.job_id])
+
+    def may_be_overwritten(self, record: Record) -> bool:
+        """For as long as slurmctld holds a job, it can put its own copy of the comment in place of ours."""
+        ended_seconds = time.time() - record.epilog_at
+        return self.controller.why_held(self._cluster_of(record), record.job_id, ended_seconds) is not None
+
+    def _cluster_of(self, record: Record) -> str:
+        return (record.cluster or self._config.cluster or self._only_cluster).lower()
+
+    @cached_property
+    def _only_cluster(self) -> str:
+        known = jobtable.clusters(self._database)
+        return known[0] if len(known) == 1 else ""
+
     def table(self, cluster: str) -> JobTable:
         if cluster not in self._tables:
-            known = [cluster] if cluster else jobtable.clusters(self._database)
-            if len(known) != 1:
+            if not cluster:
                 raise NotYetError(f"the record names no cluster; set [CLUSTER] name in {self._config.path}")
-            self._tables[cluster] = JobTable(self._database, known[0])
+            self._tables[cluster] = JobTable(self._database, cluster)
         return self._tables[cluster]
 
     def deliver(self, record: Record) -> bool:
         """Return once the record is stored, with whether anything had to be written."""
         if record.kind == INTERIM:
             return self._deliver_interim(record)
-        table = self.table(record.cluster or self._config.cluster or "")
+        table = self.table(self._cluster_of(record))
         return self.deliver_to(table, self._find_run(table, record), record)
 
     def deliver_to(self, table: JobTable, run: Run, record: Record) -> bool:
@@ -101,7 +130,7 @@ class Delivery:
             return False
         if not ledger or not ledger.interims.usable:
             return False
-        run = self._find_run(self.table(record.cluster or self._config.cluster or ""), record)
+        run = self._find_run(self.table(self._cluster_of(record)), record)
         taken = record.epilog_at - (0 if self._config.forward_dir else self._clock_offset)
         node = measure_node(record, run)
         if run.end and ledger.has(run, measure_node(record._replace(kind=NODE_LOST), run)):
@@ -109,7 +138,7 @@ class Delivery:
         ledger.interims.put(run, record, node, taken)
         return True
 
-    def turn(self, run: Run) -> contextlib.AbstractContextManager[None]:
+    def turn(self, run: Run) -> contextlib.AbstractContextManager[bool]:
         # Lock names are server-wide, and MySQL allows 64 characters.
         cluster = hashlib.sha256(run.last.cluster.encode()).hexdigest()[:16]
         return self._database.turn(f"gpu_accounting.{cluster}.{run.last.key}")
@@ -121,18 +150,22 @@ class Delivery:
             return
         if (run.last.name, run.last.partition) == ("allocation", ""):  # 22.05 stores a short job's end first
             raise NotYetError("slurmdbd has not yet stored the job's name, account and partition")
-        open_steps = table.has_open_steps(run)
-        if open_steps:
+        if table.has_open_steps(run):
             raise NotYetError("slurmdbd has not yet stored the end of the job's steps")
-        # A step that outlasts a resize stays on the earlier row, where it is never closed.
-        blind = open_steps is None or len(run.rows) > 1
-        if (
-            blind
-            and self._patient
-            and ended_seconds < _BLIND_SECONDS
-            and self._database.has_snapshot_isolation()
-        ):
-            raise NotYetError("slurmdbd may not yet have stored the end of the job's steps")
+
+    def _wait_for_slurmctld(self, table: JobTable, run: Run) -> None:
+        """Where a clash with slurmdbd would cost it rows, write only to a row that it has finished with."""
+        if self._hazard is None:
+            return
+        ended_seconds = time.time() - self._clock_offset - run.end
+        if run.key in self._rerun and ended_seconds >= STEPS_SECONDS:
+            return  # what slurmctld holds under this id is the later run, which has a row of its own
+        if ended_seconds < _SURELY_HELD_SECONDS:
+            why: str | None = "slurmctld still holds the job"
+        else:
+            why = self.controller.why_held(table.cluster, run.last.job_id, ended_seconds)
+        if why:
+            raise HeldError(f"{HELD}, since {self._hazard.value}: {why}")
 
     def rewrite(self, table: JobTable, run: Run, change: Callable[[str], str]) -> bool:
         """Compare and set the comment, while holding the run's turn. False if there was nothing to change."""
@@ -141,6 +174,7 @@ class Delivery:
             new = change(old.text)
             if new == old.text:
                 return False
+            self._wait_for_slurmctld(table, run)
             if table.replace_comment(run, old, new):
                 return True
         raise StatementError("another writer keeps changing the job's row")
@@ -155,6 +189,8 @@ class Delivery:
         if len(fitting) > 1:
             raise UndeliverableError(f"it fits {len(fitting)} runs of job {record.job_id} equally well")
         [run] = fitting
+        if any(other.start > run.start for other in runs):
+            self._rerun.add(run.key)
         if record.user:  # on 22.05 a short job's row names root for its first seconds
             return Run(tuple(dataclasses.replace(row, user=record.user) for row in run.rows))
         return run

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gpu_accounting import log
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import FormatError, NewerFormatError, SourceError
 from gpu_accounting.core.record import INTERIM, Record
@@ -16,11 +18,9 @@ from gpu_accounting.store.database import StatementError, connect
 from gpu_accounting.store.delivery import NO_ROW_DAYS, Delivery, NoRowError, NotYetError, UndeliverableError
 from gpu_accounting.store.forward import ForwardDirectory
 
+_BUGS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _INTERIM_SECONDS = 3600
-_ISOLATION_WARNING = (
-    "the database has innodb_snapshot_isolation on, under which any other writer can make slurmdbd lose rows"
-    " or exit, above all with CommitDelay; switch it off, as Slurm's manual requires"
-)
+_KEEP_AT_MOST_SECONDS = 30 * 86400  # for a delivered record of a job that slurmctld never forgets
 
 
 class Outcome(NamedTuple):
@@ -29,12 +29,17 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
+class _Destination(NamedTuple):
+    send: Callable[[Entry, Record], bool]  # says whether it had to write
+    may_be_overwritten: Callable[[Record], bool] = lambda _: False
+
+
 class Flush:
-    def __init__(self, config: Config, spool: Spool, *, patient: bool = False) -> None:
+    def __init__(self, config: Config, spool: Spool) -> None:
         self._config = config
         self._spool = spool
-        self._patient = patient
         self.warnings: list[str] = []
+        self.dropped = 0  # set-aside records, each of which is logged
 
     def everything(self) -> list[Outcome]:
         """Try each waiting record once, and check the delivered ones again."""
@@ -44,9 +49,9 @@ class Flush:
         """Comes first: tidy the spool, and on a collecting host fill it."""
         try:
             self._spool.prepare()
-            self.warnings += [
-                f"{entry.name} is dropped: too many records are set aside" for entry in self._spool.tidy()
-            ]
+            for entry in self._spool.tidy():
+                self.dropped += 1
+                log.write(self._spool.directory, f"flush: {entry.name} is dropped: too much is set aside")
         except PermissionError as error:
             remedy = "; run as root" if error.errno == errno.EACCES else ""
             raise SourceError(f"cannot use {error.filename}: {error.strerror}{remedy}") from error
@@ -74,26 +79,36 @@ class Flush:
                     Outcome(entry, ASIDE, f"it is not a record: {getattr(error, 'strerror', error)}")
                 )
         outcomes = [self._file(outcome) for outcome in outcomes]
-        done = 0
-        try:
-            with self._destination() if readable else contextlib.nullcontext(None) as send:
-                for entry in readable:
-                    if send and (outcome := self._try(send, entry)):
-                        outcomes.append(self._file(outcome))
-                    done += 1
-        except SourceError as error:
-            outcomes += [self._file(Outcome(entry, entry.shelf, str(error))) for entry in readable[done:]]
+        left = deque(readable)
+        # One record can break the connection, so the others get a second one.
+        for is_last_try in (False, True):
+            connected = False
+            try:
+                if left:
+                    with self._destination(left) as destination:
+                        connected = True
+                        self._send_all(destination, left, outcomes)
+            except SourceError as error:
+                count = 1 if connected and not is_last_try else len(left)
+                failed = [left.popleft() for _ in range(min(count, len(left)))]
+                outcomes += [self._file(Outcome(entry, entry.shelf, str(error))) for entry in failed]
         return outcomes
 
+    def _send_all(self, destination: _Destination, left: deque[Entry], outcomes: list[Outcome]) -> None:
+        while left:
+            if outcome := self._try(destination, left[0]):
+                outcomes.append(self._file(outcome))
+            left.popleft()
+
     @contextlib.contextmanager
-    def _destination(self) -> Iterator[Callable[[Entry, Record], bool]]:
-        """A function that sends one record on, and says whether it had to write."""
+    def _destination(self, entries: Iterable[Entry]) -> Iterator[_Destination]:
         if self._config.database or not self._config.forward_dir:
             with connect(self._config) as database:
-                if not self._patient and database.has_snapshot_isolation():
-                    self.warnings.append(_ISOLATION_WARNING)
-                delivery = Delivery(database, self._config, patient=self._patient)
-                yield lambda entry, record: delivery.deliver(record)
+                delivery = Delivery(database, self._config)
+                for entry in entries:
+                    with contextlib.suppress(FormatError, OSError):
+                        delivery.expect(self._spool.read(entry))
+                yield _Destination(lambda _, record: delivery.deliver(record), delivery.may_be_overwritten)
             return
         try:
             directory = ForwardDirectory(self._config.forward_dir)
@@ -103,11 +118,11 @@ class Flush:
                     directory.send(self._spool, entry)
                 return entry.shelf == WAITING
 
-            yield forward
+            yield _Destination(forward)
         except OSError as error:
             raise SourceError(f"cannot forward to {self._config.forward_dir}: {error.strerror}") from error
 
-    def _try(self, send: Callable[[Entry, Record], bool], entry: Entry) -> Outcome | None:
+    def _try(self, destination: _Destination, entry: Entry) -> Outcome | None:
         """None if there is nothing to tell: the record was delivered before, or another flush has it."""
         try:
             record = self._spool.read(entry)
@@ -115,9 +130,16 @@ class Flush:
         except FileNotFoundError:
             return None
         if record.kind == INTERIM:
-            return self._try_interim(send, entry, record, age_seconds)
+            return self._try_interim(destination.send, entry, record, age_seconds)
+        # Asked before the comment is checked, so that nothing can overwrite it after the last check.
+        is_due = entry.shelf == DELIVERED and age_seconds >= KEEP_DELIVERED_SECONDS
+        must_stay = (
+            is_due
+            and time.time() - record.epilog_at < _KEEP_AT_MOST_SECONDS
+            and destination.may_be_overwritten(record)
+        )
         try:
-            written = send(entry, record)
+            written = destination.send(entry, record)
         except NoRowError as error:
             if entry.shelf == WAITING and time.time() - record.epilog_at > NO_ROW_DAYS * 86400:
                 return Outcome(entry, ASIDE, f"{error}, after {NO_ROW_DAYS} days")
@@ -128,12 +150,14 @@ class Flush:
             return Outcome(entry, entry.shelf, str(error))
         except (UndeliverableError, FormatError) as error:
             return Outcome(entry, ASIDE, str(error))
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except _BUGS as error:
             return Outcome(entry, ASIDE, f"internal error: {error!r}")  # it must not block those behind it
         if entry.shelf == WAITING or written:
             return Outcome(entry, DELIVERED)
-        if age_seconds >= KEEP_DELIVERED_SECONDS:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            if must_stay:
+                self._spool.mark_delivered(entry)
+            elif is_due:
                 self._spool.forget(entry)
         return None
 
@@ -147,7 +171,7 @@ class Flush:
             if age_seconds < _INTERIM_SECONDS:
                 return Outcome(entry, WAITING, str(error))
             written = False
-        except (UndeliverableError, ArithmeticError, LookupError, TypeError, ValueError):
+        except (UndeliverableError, *_BUGS):
             written = False
         with contextlib.suppress(OSError, FormatError):
             if self._spool.read(entry) == record:  # or else the watcher has put the next in its place

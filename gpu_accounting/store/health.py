@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,7 +11,7 @@ from functools import cached_property
 import sqlalchemy as sa
 
 from gpu_accounting.core.config import Config
-from gpu_accounting.store import jobtable, schema
+from gpu_accounting.store import hazards, jobtable, schema
 from gpu_accounting.store.arrivals import Arrivals
 from gpu_accounting.store.database import Database, StatementError, connect
 
@@ -42,9 +43,9 @@ class Health:
         self._known: dict[str, dict[str, set[str]]] = {}
         self.is_mysql = database.is_mysql
         seen = [cluster] if cluster else self.clusters()
-        self._cluster = seen[0].lower() if len(seen) == 1 else "CLUSTER"
-        self.job_table = f"{self._cluster}_job_table"
-        self.step_table = f"{self._cluster}_step_table"
+        self.cluster = seen[0].lower() if len(seen) == 1 else "CLUSTER"
+        self.job_table = f"{self.cluster}_job_table"
+        self.step_table = f"{self.cluster}_step_table"
 
     def clusters(self) -> list[str]:
         return jobtable.clusters(self._database)
@@ -108,8 +109,12 @@ class Health:
         """A slow reply only adds to it."""
         return min(self._database.clock_offset() for _ in range(3))
 
-    def has_snapshot_isolation(self) -> bool:
-        return self._database.has_snapshot_isolation()
+    def hazard(self, config: Config) -> hazards.Hazard | None:
+        return hazards.find(self._database, config)
+
+    def has_named_locks(self) -> bool:
+        with self._database.turn(f"gpu_accounting.doctor.{os.urandom(8).hex()}") as locked:
+            return locked
 
     def ledger_versions(self) -> tuple[int, int]:
         """The ledger's, or 0 if none is in sight, and this release's. Raises NewerFormatError if later."""
@@ -122,7 +127,7 @@ class Health:
         """For each table in one of sql/'s grant files, the privileges there that this login lacks."""
         lacking = {}
         for privileges, example in _GRANT.findall(statements):
-            table = example.replace("mycluster", self._cluster)
+            table = example.replace("mycluster", self.cluster)
             wanted = (match[0] for match in _PRIVILEGE.finditer(privileges))
             if absent := [privilege for privilege in wanted if not self._may(privilege, table)]:
                 lacking[table] = ", ".join(absent)
@@ -140,4 +145,4 @@ class Health:
         return True
 
     def arrivals(self, style: str) -> Arrivals:
-        return Arrivals(self._database, self._cluster, style)
+        return Arrivals(self._database, self.cluster, style)

@@ -14,7 +14,7 @@ from gpu_accounting.core.record import Process
 from gpu_accounting.core.runs import Run
 from gpu_accounting.core.usage import Detail, NodeUsage, Totals, Usage, add, standing
 from gpu_accounting.store import rows, schema
-from gpu_accounting.store.database import Database
+from gpu_accounting.store.database import Database, StatementError
 from gpu_accounting.store.interim import Interims
 from gpu_accounting.store.jobtable import batches
 from gpu_accounting.store.rows import Entry
@@ -31,11 +31,10 @@ from gpu_accounting.store.schema import (
 )
 
 _INSERT_ROWS = 2000
-_ENTRIES = sa.select(runs, sources.c.slurm_rows).join_from(runs, sources, sources.c.run_id == runs.c.run_id)
 
 
 class Ledger:
-    """Writers hold the run's turn (see `Database.turn`), so two never change one run at once.
+    """Writers hold the run's turn (see `Database.turn`), and where the server has none they compare and set.
 
     They use no FOR UPDATE, and delete only what they have seen: on a row that is not there, either
     locks a gap, and the writers of two different runs deadlock.
@@ -44,6 +43,9 @@ class Ledger:
     def __init__(self, database: Database, version: int = len(schema.STEPS)) -> None:
         self._database = database
         self._version = version
+        self._entries = self._select(runs, sources.c.slurm_rows).join_from(
+            runs, sources, sources.c.run_id == runs.c.run_id
+        )
         self.interims = Interims(database, version)
 
     @classmethod
@@ -119,7 +121,7 @@ class Ledger:
             rows.read_entry(row)
             for batch in batches(numbers)
             for row in self._database.execute(
-                _ENTRIES.where(runs.c.cluster == cluster, runs.c[column].in_(batch))
+                self._entries.where(runs.c.cluster == cluster, runs.c[column].in_(batch))
             )
         ]
 
@@ -155,7 +157,7 @@ class Ledger:
         return list(self._database.execute(sa.select(runs.c.cluster).distinct()).scalars())
 
     def _entry(self, run: Run) -> Entry | None:
-        row = self._database.execute(_ENTRIES.where(_is(run))).first()
+        row = self._database.execute(self._entries.where(_is(run))).first()
         return rows.read_entry(row) if row else None
 
     def _add(self, run: Run, node: NodeUsage) -> bool:
@@ -165,7 +167,7 @@ class Ledger:
             entry = entry._replace(usage=Usage())
         before = entry.usage if entry else Usage()
         if entry:
-            query = nodes.select().where(nodes.c.run_id == entry.run_id, nodes.c.node == node.node)
+            query = self._select(nodes).where(nodes.c.run_id == entry.run_id, nodes.c.node == node.node)
             old = self._database.execute(query).first()
             if _stands(old, node):
                 return False
@@ -193,7 +195,7 @@ class Ledger:
         count = self._database.execute(sa.select(sa.func.count()).where(reported)).scalar_one()
         if count < bin(entry.usage.counted).count("1"):
             return entry.usage
-        found = self._database.execute(nodes.select().where(reported)).all()
+        found = self._database.execute(self._select(nodes).where(reported)).all()
         return entry.usage._replace(
             reported=add(map(rows.read_totals, found)), detail=Detail(max(row.detail for row in found))
         )
@@ -233,9 +235,9 @@ class Ledger:
             )
             self._insert(sources, [{"run_id": run_id, **source}])
             return run_id
-        self._database.execute(
-            runs.update().where(runs.c.run_id == entry.run_id), [rows.fitted(runs, values, self._version)]
-        )
+        update = runs.update().where(runs.c.run_id == entry.run_id, *_is_unchanged(entry))
+        if not self._database.execute(update, [rows.fitted(runs, values, self._version)]).rowcount:
+            raise StatementError("another node has changed the run in the ledger meanwhile")
         if source["slurm_rows"] != rows.write_rows(entry.run):
             self._database.execute(sources.update().where(sources.c.run_id == entry.run_id), [source])
         return entry.run_id
@@ -284,8 +286,12 @@ class Ledger:
                     found[row.run_id].append(node)
         return found
 
+    def _select(self, table: sa.Table, *more: sa.Column[Any]) -> sa.Select[Any]:
+        """A ledger that has not been upgraded lacks the later columns."""
+        return sa.select(*schema.columns(table, self._version), *more)
+
     def _rows(self, table: sa.Table, run_ids: list[int]) -> Iterable[sa.Row[Any]]:
-        query = sa.select(*schema.columns(table, self._version)).where(table.c.run_id.in_(run_ids))
+        query = self._select(table).where(table.c.run_id.in_(run_ids))
         return self._database.execute(query.order_by(*table.primary_key))
 
 
@@ -294,6 +300,16 @@ def _is(run: Run) -> sa.ColumnElement[bool]:
     return sa.and_(
         runs.c.cluster == first.cluster, runs.c.id_job == first.job_id, runs.c.time_submit == first.submit
     )
+
+
+def _is_unchanged(entry: Entry) -> list[sa.ColumnElement[bool]]:
+    reported = entry.usage.reported
+    return [
+        runs.c.reported_nodes == f"{entry.usage.counted:x}",
+        runs.c.measured_ms == reported.measured_ms,
+        runs.c.busy_ms.is_not_distinct_from(reported.busy_ms),
+        runs.c.energy_joules.is_not_distinct_from(reported.energy_joules),
+    ]
 
 
 def _detail(node: NodeUsage) -> Detail:

@@ -17,7 +17,7 @@ from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import legacy, styles
 from gpu_accounting.store import jobtable
 from gpu_accounting.store.database import StatementError, connect
-from gpu_accounting.store.delivery import Delivery, NotYetError, UndeliverableError
+from gpu_accounting.store.delivery import Delivery, HeldError, NotYetError, UndeliverableError
 from gpu_accounting.store.jobtable import JobTable
 from gpu_accounting.store.ledger import Ledger
 
@@ -60,7 +60,9 @@ def _mend_all(
         for cluster in clusters or jobtable.clusters(database):
             table = delivery.table(cluster)
             mender = _Mender(delivery, table, ledger, config.format, importing, now, done)
-            for batch in jobtable.batches(table.ids_ended(since)):
+            job_ids = table.ids_ended(since)
+            delivery.controller.expect(table.cluster, job_ids)
+            for batch in jobtable.batches(job_ids):
                 mender.mend([run for run in chain(table.rows_of(batch)) if run.start and run.end > since])
                 progress(len(batch))
     return done
@@ -106,6 +108,8 @@ class _Mender:
                         self.table, run, record._replace(kind=NODE_LOST)
                     )
                     self.ledger.interims.remove(run, record.node)
+                except HeldError:
+                    pass  # the ledger has it, and a later repair writes the comment
                 except (NotYetError, StatementError, UndeliverableError, ValueError) as error:
                     self.done.problems.append(
                         f"job {run.last.label} on {record.node} is left as it is: {error}"

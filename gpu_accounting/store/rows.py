@@ -86,6 +86,14 @@ def read_gpu(row: sa.Row[Any], listed: list[Process]) -> GpuUsage:
     identity = Identity(row.gpu_index, *(getattr(row, key, None) for key in Identity._fields[1:]))
     kept = tuple(listed) if listed or row.process_count == 0 else None
     activity = read_activity(Fields({"activity": json.loads(getattr(row, "activity", None) or "null")}))
+    unconstrained = bool(getattr(row, "unconstrained", False))
     return GpuUsage(
-        identity, read_totals(row), row.process_count, row.first_start, row.last_end, kept, activity
+        identity,
+        read_totals(row),
+        row.process_count,
+        row.first_start,
+        row.last_end,
+        kept,
+        activity,
+        unconstrained,
     )

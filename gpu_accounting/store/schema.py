@@ -59,6 +59,10 @@ def _figures() -> list[sa.Column[Any]]:
     ]
 
 
+def _busy_upper() -> sa.Column[Any]:
+    return _added("busy_upper_ms", sa.BigInteger, 3)
+
+
 def _node_key() -> list[sa.Column[Any]]:
     return [
         sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -100,6 +104,7 @@ runs = _table(
     sa.Column("reported_nodes", _LONG_TEXT, nullable=False),  # the comment's bitmap, in hexadecimal
     sa.Column("saw_allocation", sa.SmallInteger, nullable=False),
     sa.Column("detail", sa.SmallInteger, nullable=False),
+    _busy_upper(),
     sa.UniqueConstraint("cluster", "id_job", "time_submit", name="gpu_run_identity"),
     sa.Index("gpu_run_parent", "cluster", "id_parent"),
     sa.Index("gpu_run_end", "time_end"),
@@ -122,6 +127,7 @@ nodes = _table(
     sa.Column("epilog_ms", sa.BigInteger),
     sa.Column("detail", sa.SmallInteger, nullable=False),
     *_figures(),
+    _busy_upper(),
     sa.Index("gpu_node_name", "node"),
 )
 
@@ -144,6 +150,9 @@ devices = _table(
     _added("tensor_activity", sa.Double, 2),
     _added("longest_idle_seconds", sa.BigInteger, 2),
     _added("activity", sa.Text, 2),
+    _busy_upper(),
+    _added("driver_version", sa.String(32), 3),
+    _added("unconstrained", sa.SmallInteger, 3),
 )
 
 processes = _table(
@@ -178,11 +187,17 @@ SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos
     elapsed_ms / 1000.0 AS elapsed_seconds,
     milligpus / 1000.0 AS gpu_count,
     gpu_ms / 1000.0 AS gpu_seconds,
-    measured_ms / 1000.0 AS measured_gpu_seconds,
-    busy_ms / 1000.0 AS busy_seconds,
-    100.0 * busy_ms / NULLIF(measured_ms, 0) AS utilization,
+    {measured} / 1000.0 AS measured_gpu_seconds,
+    {busy} / 1000.0 AS busy_seconds,
+    100.0 * {busy} / NULLIF(measured_ms, 0) AS utilization,
     peak_memory_mib, peak_memory_upper_mib, energy_joules, notes
 FROM gpu_run"""
+
+# A run that was stored with idle time for which there is no evidence: see core/history.py.
+_UNPROVEN = """busy_upper_ms IS NULL AND (
+        INSTR(notes, 'truncated') AND busy_ms < 0.96 * measured_ms
+        OR (INSTR(notes, 'no_prolog') OR INSTR(notes, 'legacy')) AND busy_ms = 0 AND peak_memory_mib = 0
+    )"""
 
 
 def _tables(dialect: sa.Dialect, *tables: sa.Table) -> list[str]:
@@ -208,16 +223,27 @@ def _tables(dialect: sa.Dialect, *tables: sa.Table) -> list[str]:
 
 
 def _create(dialect: sa.Dialect) -> list[str]:
-    view = (
-        "CREATE VIEW IF NOT EXISTS "
-        if dialect.name == "sqlite"
-        else "CREATE OR REPLACE SQL SECURITY INVOKER VIEW "
-    )
-    return [*_tables(dialect, versions, runs, sources, nodes, devices, processes), view + _VIEW]
+    tables = _tables(dialect, versions, runs, sources, nodes, devices, processes)
+    return [*tables, *_view(dialect, _VIEW.format(measured="measured_ms", busy="busy_ms"))]
+
+
+def _view(dialect: sa.Dialect, definition: str) -> list[str]:
+    if dialect.name == "sqlite":
+        return ["DROP VIEW IF EXISTS gpu_job_usage", f"CREATE VIEW {definition}"]
+    return [f"CREATE OR REPLACE SQL SECURITY INVOKER VIEW {definition}"]
 
 
 def _add_watcher(dialect: sa.Dialect) -> list[str]:
     return [*_widen(dialect, devices, 2), *_widen(dialect, processes, 2), *_tables(dialect, interim)]
+
+
+def _add_evidence(dialect: sa.Dialect) -> list[str]:
+    view = _VIEW.format(
+        measured=f"CASE WHEN {_UNPROVEN} THEN 0 ELSE measured_ms END",
+        busy=f"CASE WHEN {_UNPROVEN} THEN NULL ELSE busy_ms END",
+    )
+    widened = [statement for table in (runs, nodes, devices) for statement in _widen(dialect, table, 3)]
+    return [*widened, *_view(dialect, view)]
 
 
 def _widen(dialect: sa.Dialect, table: sa.Table, version: int) -> list[str]:
@@ -240,7 +266,7 @@ def _widen(dialect: sa.Dialect, table: sa.Table, version: int) -> list[str]:
 
 # Step n takes the ledger from version n - 1 to n. DDL cannot be rolled back, so each must be safe to repeat.
 # A released step never changes, so a new column is `_added` by a new step.
-STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create, _add_watcher]
+STEPS: list[Callable[[sa.Dialect], list[str]]] = [_create, _add_watcher, _add_evidence]
 
 
 def statements(dialect: sa.Dialect | None = None, since: int = 0) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from gpu_accounting.core import history
 from gpu_accounting.core.selection import Selection
 from gpu_accounting.store.database import Database
 from gpu_accounting.store.jobtable import batches
@@ -18,7 +19,15 @@ _FIGURES = (_run.gpu_ms, _run.reported_gpu_ms, _run.measured_ms, _run.busy_ms, _
 
 # Runs that can be summed hold their GPUs evenly from start to end, at one rate, and no other tool has
 # figures to add to them.
-_STEADY = sa.func.coalesce(_run.gpu_ms * 1000 == _run.milligpus * _run.elapsed_ms, False)
+# Nor can they be among those that core/history.py may judge afresh.
+_REJUDGED = sa.or_(
+    _run.notes.like("%truncated%"),
+    sa.and_(
+        sa.func.coalesce(_run.peak_memory_mib, 1) == 0,
+        sa.or_(*(_run.notes.like(f"%{note}%") for note in sorted(history.UNWITNESSED))),
+    ),
+)
+_STEADY = sa.and_(sa.func.coalesce(_run.gpu_ms * 1000 == _run.milligpus * _run.elapsed_ms, False), ~_REJUDGED)
 _UNEVEN_NOTES = ("missing_nodes", "shared")
 _EVEN = sa.and_(
     _STEADY, _run.gpu_types.not_like("%,%"), *(_run.notes.not_like(f"%{note}%") for note in _UNEVEN_NOTES)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 from uuid import uuid4
 
 
@@ -33,11 +34,35 @@ class Gpu:
     mig_slices: Sequence[MigSlice] = ()
     speed: int = 10  # CUDA numbers faster GPUs first
     gpm: bool = False  # whether it answers for SM and tensor activity, as Hopper and later do
+    samples: bool = True  # whether it answers nvmlDeviceGetSamples
+    reserved_mib: int = 512  # what the driver keeps for itself
+    loses_peaks: bool = False  # a finished process has a peak of 0
 
     def joules(self, seconds: float, busy_seconds: float = 0) -> float:
         """What the counter gains in `seconds`, given the sum of lifetime times utilisation."""
         load_watts = max((self.power_limit_watts or 0) - self.idle_watts, 0)
         return self.idle_watts * seconds + load_watts * busy_seconds
+
+
+def captured(model: str, **changes: Any) -> Gpu:
+    """A card with the sizes, idle draw and habits that public output from a real one shows."""
+    name, memory_mib, reserved_mib, idle_watts, limit_watts = {
+        "H100": ("NVIDIA H100 80GB HBM3", 81559, 479, 70, 700),
+        "H200": ("NVIDIA H200", 143771, 614, 78, 700),
+        "L40S": ("NVIDIA L40S", 46068, 609, 37, 350),
+    }[model]
+    is_ada = model == "L40S"
+    gpu = Gpu(
+        name=name,
+        memory_mib=memory_mib,
+        reserved_mib=reserved_mib,
+        idle_watts=idle_watts,
+        power_limit_watts=limit_watts,
+        mig_capable=not is_ada,
+        gpm=not is_ada,
+        loses_peaks=is_ada,
+    )
+    return replace(gpu, **changes)
 
 
 @dataclass(frozen=True)

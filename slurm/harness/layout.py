@@ -4,7 +4,8 @@ from ctypes import Structure, c_char, c_int32, c_uint32, c_uint64
 
 MAX_GPUS, MAX_SLICES, MAX_FAULTS, MAX_LIVE, MAX_FINISHED = 16, 7, 64, 3872, 128
 WHOLE_GPU = ANY_GPU = HANG = -1
-HAS_ACCOUNTING, HAS_ENERGY, HAS_MIG, HAS_GPM = 1, 2, 4, 8
+HAS_ACCOUNTING, HAS_ENERGY, HAS_MIG, HAS_GPM, HAS_SAMPLES, LOSES_PEAKS = 1, 2, 4, 8, 16, 32
+MAX_SAMPLES = 120
 FREE, REAL, RUNNING, ENDED = range(4)
 NOT_AVAILABLE = -1  # every bit set, at either width
 
@@ -27,11 +28,12 @@ class Process(Structure):
         ("peak_bytes", c_uint64),
         ("sm_activity", c_uint32),
         ("tensor_activity", c_uint32),
+        ("hundredths", c_uint32),
     )
 
 
 class Work(Structure):
-    _fields_ = (("sm", c_uint64), ("tensor", c_uint64))
+    _fields_ = (("sm", c_uint64), ("tensor", c_uint64), ("busy", c_uint64))
 
 
 class Slice(Structure):
@@ -59,6 +61,14 @@ class Gpu(Structure):
         ("energy_mj", c_uint64),
         ("cleared_us", c_uint64),
         ("sampled_us", c_uint64),
+        ("reserved_bytes", c_uint64),
+        ("since_us", c_uint64),
+        ("stuck", c_uint32),
+        ("sample_count", c_uint32),
+        ("history_us", c_uint64),
+        ("history_busy", c_uint64),
+        ("sample_us", c_uint64 * MAX_SAMPLES),
+        ("sample_percent", c_uint32 * MAX_SAMPLES),
         ("work", Work * (1 + MAX_SLICES)),
         ("slices", Slice * MAX_SLICES),
         ("finished", Process * MAX_FINISHED),
@@ -73,7 +83,7 @@ class Fault(Structure):
 class Driver(Structure):
     _fields_ = (
         ("version", Text),
-        ("loaded_us", c_uint64),
+        ("release", c_uint32),
         ("hides_finished", c_uint32),
         ("needs_root", c_uint32),
         ("logs_calls", c_uint32),

@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import layout
-from .gpus import Gpu, Load, MigSlice, loads
+from .gpus import Gpu, Load, MigSlice, captured, loads
 
-__all__ = ["DEFAULT_STATE_DIR", "LIBRARY", "Gpu", "Load", "MigSlice", "StandIn", "build", "loads"]
+__all__ = ["DEFAULT_STATE_DIR", "LIBRARY", "Gpu", "Load", "MigSlice", "StandIn", "build", "captured", "loads"]
 
 SOURCES = Path(__file__).with_name("nvml")
 LIBRARY = "libnvidia-ml.so.1"
@@ -69,7 +69,6 @@ class StandIn:
                 file.truncate(size)
             path.chmod(0o666)  # jobs run as any user
         with self._driver() as state:
-            state.loaded_us = _monotonic_us()
             state.needs_root = needs_root
             state.logs_calls = log_calls
             state.gpu_count = len(self.gpus)
@@ -87,7 +86,10 @@ class StandIn:
     def set_driver(self, version: str) -> None:
         with self._driver() as state:
             state.version = version.encode()
-            state.hides_finished = tuple(map(int, re.findall(r"\d+", version))) >= FIRST_DRIVER_TO_HIDE
+            numbers = tuple(map(int, re.findall(r"\d+", version)))
+            state.hides_finished = numbers >= FIRST_DRIVER_TO_HIDE
+            major, minor, *_ = (*numbers, 0, 0)
+            state.release = 1000 * major + minor
 
     def add_process(
         self,
@@ -96,7 +98,7 @@ class StandIn:
         pid: int,
         start_us: int | None = None,
         milliseconds: int = 1000,
-        utilization: int | None = 0,
+        utilization: float | None = 0,
         memory_utilization: int | None = 0,
         peak_memory_mib: int | None = 0,
         running: bool = False,
@@ -116,14 +118,15 @@ class StandIn:
                 pid=pid,
                 recorded=state.accounting,
                 slice=layout.WHOLE_GPU if mig_slice is None else mig_slice,
-                utilization=_reading(utilization),
+                utilization=_reading(None if utilization is None else int(utilization)),
+                hundredths=round((utilization or 0) % 1 * 100),
                 memory_utilization=_reading(memory_utilization),
                 memory_bytes=_reading(peak_memory_mib, unit=2**20),
                 start_us=time.time_ns() // 1000 - milliseconds * 1000 if start_us is None else start_us,
                 lifetime_us=milliseconds * 1000,
                 seen_us=now_us,
                 began_us=now_us,
-                sm_activity=(utilization or 0) if sm_activity is None else sm_activity,
+                sm_activity=int(utilization or 0) if sm_activity is None else sm_activity,
                 tensor_activity=tensor_activity,
             )
             state.live_count += 1
@@ -147,6 +150,20 @@ class StandIn:
             state.energy_frozen = True
             state.energy_mj = millijoules
 
+    def reset(self, gpu: int) -> None:
+        """Switch accounting off and start the energy counter again. Finished records stay."""
+        self.set_accounting(gpu, False)
+        with self._gpu(gpu) as state:
+            state.energy_frozen, state.energy_mj, state.since_us = False, 0, _monotonic_us()
+
+    def linger(self, gpu: int, *, watts: int, stuck: bool = False) -> None:
+        """Draw this with no process, as a card does after a job. A `stuck` one also shows 100 %."""
+        with self._gpu(gpu) as state:
+            now_us = _monotonic_us()
+            if not state.energy_frozen:
+                state.energy_mj += state.idle_mw * (now_us - state.since_us) // 10**6
+            state.idle_mw, state.since_us, state.stuck = watts * 1000, now_us, stuck
+
     def accounting(self, gpu: int) -> bool:
         with self._gpu(gpu) as state:
             return bool(state.accounting)
@@ -157,7 +174,6 @@ class StandIn:
                 raise ValueError(f"GPU {gpu} does not support accounting")
             state.accounting = on
             if not on:
-                state.finished_count = 0
                 for process in state.live[: state.live_count]:
                     process.recorded = False
 
@@ -238,7 +254,11 @@ def _describe(state: layout.Gpu, gpu: Gpu) -> None:
         | layout.HAS_ENERGY * gpu.energy
         | layout.HAS_MIG * gpu.mig_capable
         | layout.HAS_GPM * gpu.gpm
+        | layout.HAS_SAMPLES * gpu.samples
+        | layout.LOSES_PEAKS * gpu.loses_peaks
     )
+    state.since_us = state.history_us = _monotonic_us()
+    state.reserved_bytes = gpu.reserved_mib * 2**20
     state.persistence = gpu.persistence
     state.accounting = has_accounting and gpu.accounting
     state.idle_mw = gpu.idle_watts * 1000

@@ -1,7 +1,6 @@
 -- Idle GPU-hours by user, by account and by partition, over the runs that ended after @since.
 -- Idle is measured less busy: time that nobody measured is shown apart, and is neither. A shard job
--- counts as its fraction of a GPU. Where truncated_runs is not 0, some use went unseen, so idle_gpu_hours
--- is an upper bound and utilization a lower one.
+-- counts as its fraction of a GPU. truncated_runs counts those that lost some records.
 -- A job that never reported has no comment, and is not seen here.
 SET @since = CAST(COALESCE(@since, UNIX_TIMESTAMP() - 30 * 86400) AS UNSIGNED);
 
@@ -18,18 +17,28 @@ WITH runs AS (
         CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.gpu_seconds')), 'null') AS DECIMAL(20, 3)) AS allocated,
         CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.measured_gpu_seconds')), 'null') AS DECIMAL(20, 3)) AS measured,
         CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.busy_seconds')), 'null') AS DECIMAL(20, 3)) AS busy,
-        JSON_CONTAINS(ours, '"truncated"', '$.notes') AS truncated
+        CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.peak_memory_mib')), 'null') AS UNSIGNED) AS peak_mib,
+        JSON_CONTAINS(ours, '"truncated"', '$.notes') AS truncated, ours
     FROM runs
     CROSS JOIN (SELECT 'user' AS kind UNION ALL SELECT 'account' UNION ALL SELECT 'partition') AS kinds
     WHERE JSON_UNQUOTE(JSON_EXTRACT(ours, '$.v')) = '1'
+), judged AS (
+    -- Release 0.1 stored idle time without evidence, and no busy_upper_seconds. Where its notes show that,
+    -- or where a comment is damaged, the run counts as unmeasured.
+    SELECT kind, name, allocated, measured, busy, truncated,
+        busy > measured OR measured > allocated OR JSON_EXTRACT(ours, '$.busy_upper_seconds') IS NULL AND (
+            JSON_CONTAINS(ours, '"truncated"', '$.notes') AND busy < 0.96 * measured
+            OR JSON_CONTAINS(ours, '"no_prolog"', '$.notes') AND busy = 0 AND peak_mib = 0
+        ) AS unproven
+    FROM figures
 )
 SELECT kind, name, COUNT(*) AS runs,
     ROUND(SUM(allocated) / 3600, 2) AS gpu_hours,
-    ROUND(SUM(allocated - measured) / 3600, 2) AS unmeasured_gpu_hours,
-    ROUND(SUM(measured - busy) / 3600, 2) AS idle_gpu_hours,
-    ROUND(100 * SUM(busy) / NULLIF(SUM(measured), 0), 1) AS utilization,
+    ROUND(SUM(allocated - IF(unproven, 0, measured)) / 3600, 2) AS unmeasured_gpu_hours,
+    ROUND(SUM(IF(unproven, NULL, measured - busy)) / 3600, 2) AS idle_gpu_hours,
+    ROUND(100 * SUM(IF(unproven, NULL, busy)) / NULLIF(SUM(IF(unproven, 0, measured)), 0), 1) AS utilization,
     SUM(truncated) AS truncated_runs
-FROM figures
+FROM judged
 GROUP BY kind, name
 ORDER BY kind DESC, idle_gpu_hours DESC, name;
 

@@ -10,12 +10,13 @@ WITH RECURSIVE runs AS (
 ), places (place) AS (
     SELECT 0 UNION ALL SELECT place + 1 FROM places WHERE place < 499
 ), nodes AS (
-    SELECT time_start, JSON_EXTRACT(ours, CONCAT('$.nodes[', place, ']')) AS node
+    SELECT time_start, JSON_UNQUOTE(JSON_EXTRACT(ours, '$.peak_memory_mib')) AS run_peak_mib,
+        JSON_EXTRACT(ours, CONCAT('$.nodes[', place, ']')) AS node
     FROM runs
     JOIN places ON place < JSON_LENGTH(ours, '$.nodes')
     WHERE JSON_UNQUOTE(JSON_EXTRACT(ours, '$.v')) = '1'
 ), gpus AS (
-    SELECT time_start, place, JSON_UNQUOTE(JSON_EXTRACT(node, '$.node')) AS node_name,
+    SELECT time_start, run_peak_mib, place, JSON_UNQUOTE(JSON_EXTRACT(node, '$.node')) AS node_name,
         JSON_EXTRACT(node, CONCAT('$.gpus[', place, ']')) AS gpu
     FROM nodes
     JOIN places ON place < JSON_LENGTH(node, '$.gpus')
@@ -24,7 +25,11 @@ WITH RECURSIVE runs AS (
 SELECT FROM_UNIXTIME(time_start) AS started, node_name AS node,
     CAST(JSON_EXTRACT(gpu, '$.index') AS UNSIGNED) AS gpu_index,
     JSON_UNQUOTE(JSON_EXTRACT(gpu, '$.name')) AS model,
-    CAST(JSON_EXTRACT(gpu, '$.utilization') AS DECIMAL(5, 2)) AS utilization,
+    -- Release 0.1 stored idle time without evidence, and no busy_upper_seconds.
+    IF(JSON_EXTRACT(gpu, '$.busy_upper_seconds') IS NULL AND (
+        JSON_CONTAINS(gpu, '"truncated"', '$.notes') AND JSON_EXTRACT(gpu, '$.utilization') < 96
+        OR JSON_CONTAINS(gpu, '"no_prolog"', '$.notes') AND run_peak_mib = '0'
+    ), NULL, CAST(JSON_EXTRACT(gpu, '$.utilization') AS DECIMAL(5, 2))) AS utilization,
     CAST(JSON_EXTRACT(gpu, '$.peak_memory_mib') AS UNSIGNED) AS peak_memory_mib,
     CAST(JSON_EXTRACT(gpu, '$.memory_total_mib') AS UNSIGNED) AS memory_total_mib,
     CAST(JSON_EXTRACT(gpu, '$.energy_joules') AS UNSIGNED) AS energy_joules,

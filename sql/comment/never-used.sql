@@ -16,6 +16,7 @@ WITH runs AS (
         CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.busy_seconds')), 'null') AS DECIMAL(20, 3)) AS busy,
         CAST(NULLIF(JSON_UNQUOTE(JSON_EXTRACT(ours, '$.peak_memory_mib')), 'null') AS UNSIGNED) AS peak_mib,
         JSON_UNQUOTE(JSON_EXTRACT(ours, '$.notes')) AS notes,
+        JSON_EXTRACT(ours, '$.busy_upper_seconds') AS busy_upper,
         JSON_UNQUOTE(JSON_EXTRACT(ours, '$.nodes[*].gpus[*].process_count')) AS process_counts
     FROM runs
     WHERE JSON_UNQUOTE(JSON_EXTRACT(ours, '$.v')) = '1'
@@ -24,6 +25,7 @@ SELECT id_job, `user`, account, FROM_UNIXTIME(time_end) AS ended, ROUND(allocate
 FROM figures
 WHERE measured = allocated AND busy = 0 AND peak_mib = 0
     AND notes NOT REGEXP 'truncated|missing_'
+    AND (busy_upper IS NOT NULL OR notes NOT REGEXP 'no_prolog') -- release 0.1 asked for no evidence
     AND COALESCE(process_counts, '') NOT REGEXP '[1-9]'
 ORDER BY allocated DESC, id_job;
 

@@ -9,7 +9,7 @@ from gpu_accounting.node.harvest import harvest
 from gpu_accounting.node.owners import Owner
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 from gpu_accounting.node.watch import run as runs
-from gpu_accounting.node.watch.track import Look
+from gpu_accounting.node.watch.look import Look
 
 from .samples import START, identity, run
 

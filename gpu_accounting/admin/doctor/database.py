@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
-from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
-from gpu_accounting.admin.install import package, units
+from gpu_accounting.admin.install import guide, package, units
 from gpu_accounting.admin.tree import Tree
 from gpu_accounting.core.errors import NewerFormatError, SourceError
-from gpu_accounting.node import slurmconf
+from gpu_accounting.slurm_commands import NotInstalledError
 
 if TYPE_CHECKING:
     from gpu_accounting.store.health import Health
@@ -168,26 +166,49 @@ def clock(host: Host) -> Results:
 
 
 def isolation(host: Host) -> Results:
-    if not _server(host).has_snapshot_isolation():
-        yield ok("innodb_snapshot_isolation is off")
-        return
-    remedy = "SET GLOBAL innodb_snapshot_isolation = OFF;  -- and the same under [mysqld] in my.cnf"
-    delayed = _has_commit_delay(host)
-    if delayed:
-        yield critical(
-            "innodb_snapshot_isolation is on and slurmdbd has CommitDelay,"
-            " so a delivery can make slurmdbd lose jobs' rows or exit",
-            remedy,
+    """Whether a comment can be written at once, and if not, whether its wait can end."""
+    from gpu_accounting.store.hazards import Hazard
+
+    health = _server(host)
+    hazard = health.hazard(host.config)
+    locks = "" if health.has_named_locks() else "; the server refuses GET_LOCK, so clashing nodes try again"
+    if hazard is None:
+        yield ok(
+            f"innodb_snapshot_isolation is off and there is no Galera: comments are written at once{locks}"
         )
+        return
+    if host.config.format == "none" and hazard is Hazard.GALERA:
+        yield ok(f"{hazard.value}, and with format = none we write to no table of Slurm's{locks}")
+        return
+    remedy = {
+        Hazard.ISOLATION: guide.ISOLATION_REMEDY,
+        Hazard.OLD_SESSION: "systemctl restart slurmdbd",
+        Hazard.GALERA: "make the ledger, which has the figures at once: gpu-accounting init-db --print",
+    }[hazard]
+    if host.config.format == "none":
+        yield warning(f"{hazard.value}, and Slurm's manual requires it off", remedy)
+        return
+    found = f"{hazard.value}, so each comment waits until slurmctld has forgotten its job"
+    endless, wait = _wait(host, health.cluster)
+    if endless:
+        yield critical(f"{found}, and that wait cannot end: {wait}", f"mend that, or else: {remedy}")
+    elif hazard is Hazard.GALERA:  # nothing is amiss, and nothing would mend it
+        yield ok(f"{found}: {wait}{locks}")
     else:
-        doubt = "; whether slurmdbd has CommitDelay, which makes that critical, cannot be told here"
-        found = "innodb_snapshot_isolation is on, and Slurm's manual requires it off"
-        yield warning(found + doubt * (delayed is None), remedy)
+        yield warning(f"{found}: {wait}{locks}", remedy)
 
 
-def _has_commit_delay(host: Host) -> bool | None:
-    """What slurmdbd runs with, or else what its file says."""
-    settings = dict(system.pairs(system.ask("sacctmgr", "show", "config")))
-    if "commitdelay" not in settings:
-        settings = slurmconf.settings(os.path.join(os.path.dirname(host.slurm.path), "slurmdbd.conf"))
-    return settings.get("commitdelay", "0").lower() not in ("0", "no") if settings else None
+def _wait(host: Host, cluster: str) -> tuple[bool, str]:
+    """Whether it has no end, and words for how long it is or why."""
+    from gpu_accounting.store import controller
+
+    age = host.slurm.value("MinJobAge") or "300"
+    try:
+        controller.held_jobs(host.config, cluster, {1})
+    except NotInstalledError:
+        return False, "this host has no squeue, and so waits for an hour"
+    except SourceError as error:
+        return True, str(error)
+    if age == "0":
+        return True, "MinJobAge=0 in slurm.conf"
+    return False, f"up to a minute more than MinJobAge, which is {age} s"

@@ -22,6 +22,7 @@ from gpu_accounting.admin.doctor.results import (
 from gpu_accounting.core import notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.node import namespace as namespaces
+from gpu_accounting.node import state
 from gpu_accounting.node.gres import Card, Layout, Placement
 from gpu_accounting.node.probe import STUCK_LIMIT
 from gpu_accounting.node.snapshot import Snapshot
@@ -147,6 +148,12 @@ def accounting(host: Host) -> Results:
             f"it is off on {names}, and enable_accounting = no leaves it so: jobs' use is lost",
             f"nvidia-smi -i {numbers} -am 1  # at every boot",
         )
+    for index in off:
+        if refusal := state.refusal(host.need_config().state_dir, whole[index].identity.uuid or ""):
+            yield critical(
+                f"accounting cannot be switched on, so jobs' use is unknown ({refusal})",
+                f"nvidia-smi -i {index} -am 1  # if that fails too, set watch = yes, which samples the GPU",
+            )
     yield ok(f"off on {names} until a hook switches it on" if off else f"on for {_named(on)[0]}")
 
 
@@ -210,6 +217,18 @@ def gres(host: Host) -> Results:
         yield critical(
             f"the GPU of GRES index {numbers} cannot be told, so its jobs' use is unknown: {reason}",
             f"slurmd -G; make Gres= and {directory}/gres.conf agree with nvidia-smi -L",
+        )
+    layout = Layout.read(host.slurm.path, host.name)
+    placed_alone = {number: layout.place([number], cards)[0] for number in placements}
+    if layout.is_unconstrained and (
+        doubtful := [
+            str(n) for n, one in placed_alone.items() if one.index is None and placements[n].index is not None
+        ]
+    ):
+        yield critical(
+            f"jobs with GRES index {', '.join(doubtful)} may get another model than Slurm gave them,"
+            " so their use is unknown",
+            f"set ConstrainDevices=yes in {directory}/cgroup.conf, or list the fastest type first in Gres=",
         )
     if not placements:
         raise SkipError("Slurm's files list no whole GPU for this node")

@@ -16,7 +16,7 @@ from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
 from gpu_accounting.report import units, words
-from gpu_accounting.spool import ASIDE, ASIDE_LIMIT, NAME, WAITING, WAITING_LIMIT, Spool, spools
+from gpu_accounting.spool import ASIDE, ASIDE_LIMIT_BYTES, HELD, NAME, WAITING, WAITING_LIMIT, Spool, spools
 
 LATE_SECONDS = 30 * 60  # an open step holds a record for ten minutes, and the timer takes up to seven
 _RUNAWAY_SECONDS = 7 * 86400
@@ -24,6 +24,8 @@ _IN_TRANSIT_SECONDS = 5 * 60
 _LOG_SECONDS = 3600
 _FAILURE = re.compile(r"-hook failed|: internal error|log: cannot .* the watcher")
 _JOB_RUNS = "no end time yet"
+_ASIDE_CRITICAL_BYTES = ASIDE_LIMIT_BYTES // 50
+_HELD_LATE_SECONDS = 2 * 3600  # a host that cannot ask slurmctld waits for one
 _LEAST_FREE_BYTES = 16 * 2**20
 _NOBODY = (65534, 4294967294)
 
@@ -75,19 +77,27 @@ def spool(host: Host) -> Results:
                 "gpu-accounting flush",
             )
     # A node that a job has released holds its record until the job ends.
-    if late := [one for one in waiting if _JOB_RUNS not in one.reason and one.age_seconds > LATE_SECONDS]:
+    if late := [one for one in waiting if _JOB_RUNS not in one.reason and _is_late(one)]:
         yield warning(_account(late, "waiting"), "gpu-accounting flush")
     if stuck := [one for one in waiting if _JOB_RUNS in one.reason and one.age_seconds > _RUNAWAY_SECONDS]:
         yield warning(_account(stuck, "waiting"), "sacctmgr show runawayjobs")
     if aside:
-        full = len(aside) >= ASIDE_LIMIT
-        yield (critical if full else warning)(
-            _account(aside, "set aside") + "; the oldest are being deleted" * full,
+        taken_bytes = max(sum(one.aside_bytes().values()) for one in _spools(host))
+        level, found = warning, _account(aside, "set aside")
+        if taken_bytes >= _ASIDE_CRITICAL_BYTES:
+            level = critical
+            found += f"; they take {taken_bytes >> 20} MiB, of at most {ASIDE_LIMIT_BYTES >> 20}"
+        yield level(
+            found,
             "gpu-accounting flush --status; mend the cause; gpu-accounting flush --retry",
         )
     yield ok(
         f"{words.count(len(waiting), 'record')} waiting, none for too long" if waiting else "no record waits"
     )
+
+
+def _is_late(one: _Held) -> bool:
+    return one.age_seconds > (_HELD_LATE_SECONDS if one.reason.startswith(HELD) else LATE_SECONDS)
 
 
 def state_dir(host: Host) -> Results:

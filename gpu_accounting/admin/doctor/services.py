@@ -11,6 +11,8 @@ from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
 from gpu_accounting.admin.scripts import scripts
+from gpu_accounting.node.watch import checkpoints
+from gpu_accounting.report import words
 
 CRON_REMEDY = "crontab -e, with the line that gpu-accounting install prints"
 _TIMER = "gpu-accounting-flush.timer"
@@ -82,6 +84,12 @@ def watcher(host: Host) -> Results:
         raise SkipError("watch = no")
     if not any(script.ours or script.is_unclear for script in scripts(host.need_slurm(), "Prolog")):
         yield warning("no Prolog of ours hands it the jobs, so nothing is watched", "gpu-accounting install")
+    if runs := checkpoints.left_unwatched(host.config.state_dir):
+        yield warning(
+            f"no watcher runs, so nothing samples the GPUs of {words.count(runs, 'job')};"
+            " it leaves when a GPU is lost, and the next job starts it again",
+            f"tail {host.config.state_dir}/gpu-accounting.log; nvidia-smi",
+        )
     otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
     if not host.runs_in_job:
         yield ok("a Prolog starts it when it is needed")

@@ -14,6 +14,11 @@ from gpu_accounting.admin.tree import GLOB
 from gpu_accounting.core.config import Config
 from gpu_accounting.core.errors import UsageError
 
+ISOLATION_REMEDY = (
+    "SET GLOBAL innodb_snapshot_isolation = OFF; put the same under [mysqld] in my.cnf;"
+    " then systemctl restart slurmdbd"
+)
+
 
 def grants(config: Config, cluster: str, login_host: str | None, again: list[str], ledger: bool) -> list[str]:
     """`again` is the command that finds this configuration."""
@@ -30,6 +35,15 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
         f"Make the login, once, as the database's administrator.{'' if login_host else hosts}\n"
         f"    {command} --print grant | {client}\nThat runs:\n{_block(statements)}"
     ]
+    steps.append(
+        "If this prints ON, as it does from MariaDB 11.6.2, figures come about six minutes after a job's end:"
+        " until then a write could cost Slurm rows.\n"
+        f"""    {client} -Ne "SHOW GLOBAL VARIABLES LIKE 'innodb_snapshot_isolation'"\n"""
+        "To have them within seconds, switch it off, as Slurm's manual asks. Put"
+        " innodb_snapshot_isolation = OFF under [mysqld] in my.cnf, and run:\n"
+        f"    {client} -e 'SET GLOBAL innodb_snapshot_isolation = OFF'\n"
+        "    systemctl restart slurmdbd"
+    )
     if ledger or config.format == "none":
         database = shlex.quote(grant.login(config).database)
         steps.append(
@@ -79,6 +93,16 @@ def rollout(slurm: Slurm, config: Config) -> list[str]:
             + _block(advices.line("PrologFlags", flags))
         )
     return steps
+
+
+def watcher_advice(config: Config) -> list[str]:
+    if config.watch:
+        return []
+    return [
+        "We recommend the watcher. It is a second witness to the driver's records, measures shard jobs and"
+        " finds idle ones. It is off by default, since no GPU reset has yet been tried beside it."
+        f" Set watch = yes under [NODE] in {config.path}, or give --watch for a new configuration."
+    ]
 
 
 def iu_notes(slurm: Slurm) -> list[str]:

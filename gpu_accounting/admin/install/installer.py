@@ -59,6 +59,7 @@ class Installer:
         return plan, [
             *guide.grants(config, self._cluster(config), login_host, self._again, repair),
             *guide.rollout(self._slurm, config),
+            *guide.watcher_advice(config),
         ]
 
     def install_hook(self, bin_dir: str | None) -> Plan:

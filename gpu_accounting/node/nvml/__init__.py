@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import time
 from collections.abc import Callable
@@ -9,26 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import pynvml
 
-from gpu_accounting.core import notes
+from gpu_accounting.core import arithmetic, notes
 from gpu_accounting.core.errors import SourceError
 from gpu_accounting.core.record import Identity, Process
 from gpu_accounting.node import namespace
 from gpu_accounting.node.gres import Card
-from gpu_accounting.node.nvml.binding import (
-    MIB,
-    NOT_AVAILABLE,
-    accounting_stats,
-    available,
-    describe,
-    mib,
-    watts,
-)
+from gpu_accounting.node.nvml import binding
+from gpu_accounting.node.nvml.binding import ABSENT, MIB, NOT_AVAILABLE, available, describe, mib, watts
 from gpu_accounting.node.snapshot import Gauge, Snapshot
 
 if TYPE_CHECKING:
     from gpu_accounting.node.nvml.gpm import Meter
+    from gpu_accounting.node.nvml.history import History
 
-_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
@@ -52,10 +47,18 @@ class Device:
         self._name: str | None = self._ask(pynvml.nvmlDeviceGetName)
         self._minor: int | None = None if is_slice else self._ask(pynvml.nvmlDeviceGetMinorNumber)
         self._mig = is_slice or bool((self._ask(pynvml.nvmlDeviceGetMigMode) or [0])[0])
+        self._limit_watts = (
+            None
+            if is_slice
+            else watts(
+                self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, needed=False)
+                or self._ask(pynvml.nvmlDeviceGetPowerManagementLimit, needed=False)
+            )
+        )
 
     @property
     def card(self) -> Card:
-        return Card(self._index or 0, self._minor, self._name, self._mig)
+        return Card(self._index or 0, self._minor, self._name, self._mig, self._limit_watts)
 
     @property
     def outline(self) -> Identity:
@@ -67,7 +70,7 @@ class Device:
             value = function(self._handle, *arguments)
         except pynvml.NVMLError as error:
             self.is_lost |= error.value in _LOST
-            if needed and error.value not in _ABSENT:
+            if needed and error.value not in ABSENT:
                 self._failures.append(f"{function.__name__}: {describe(error)}")
             return None
         except UnicodeDecodeError as error:
@@ -90,14 +93,15 @@ class Device:
     def snapshot(self, *, enable_accounting: bool, last: Snapshot | None = None) -> Snapshot:
         """What cannot have changed since the `last` snapshot is not asked for again."""
         identity = last.identity if last else self._identity()
-        snapshot = Snapshot(identity, time.time(), notes=frozenset({notes.MIG}))
-        if not self._mig:
-            snapshot = self._accounting(snapshot._replace(notes=frozenset()), enable_accounting, last)
-        if not self._mig:  # in MIG mode the card's energy is no one job's
+        snapshot = Snapshot(identity, time.time(), uptime=_uptime())
+        if self._mig:  # the card's energy is no one job's
+            snapshot = snapshot._replace(notes=frozenset({notes.MIG}))
+        else:
             snapshot = snapshot._replace(
                 energy_millijoules=available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption)),
                 power_watts=watts(self._ask(pynvml.nvmlDeviceGetPowerUsage, needed=False)),
             )
+            snapshot = self._accounting(snapshot, enable_accounting, last)
         found = set(snapshot.notes)
         if self._failures:
             found.add(notes.NVML_ERROR)
@@ -112,15 +116,25 @@ class Device:
         if self._mig and not self._is_slice:
             return Gauge()
         rates = None if self._mig else self._ask(pynvml.nvmlDeviceGetUtilizationRates, needed=False)
-        live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False)
-        memory = None if brief and live else self._ask(pynvml.nvmlDeviceGetMemoryInfo, needed=False)
-        if live and self._mps_servers(live) and hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses"):
-            live += self._ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, needed=False) or []
+        live = self._live()
+        memory = None if brief and live else self._ask(binding.memory, needed=False)
+        if live and self._mps_servers(live):
+            live.update(self._live("nvmlDeviceGetMPSComputeRunningProcesses") or {})
         return Gauge(
             rates.gpu if rates and rates.gpu <= 100 else None,
             mib(memory.used) if memory and memory.total else None,
-            None if live is None else {process.pid: mib(process.usedGpuMemory) for process in live},
+            live,
         )
+
+    def _live(self, function: str = "nvmlDeviceGetComputeRunningProcesses") -> dict[int, int | None] | None:
+        """The MiB that each living process holds."""
+        found = self._ask(binding.running_processes, function, driver_version(), needed=False)
+        return None if found is None else dict(found)
+
+    def history(self) -> History:
+        from gpu_accounting.node.nvml.history import History
+
+        return History(None if self._mig else self._handle)
 
     def meter(self) -> Meter:
         from gpu_accounting.node.nvml.gpm import Meter
@@ -148,13 +162,11 @@ class Device:
             return self.outline
         memory = self._ask(pynvml.nvmlDeviceGetMemoryInfo)
         total_bytes = available(memory.total) if memory else None
-        limit = self._ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, needed=False) or self._ask(
-            pynvml.nvmlDeviceGetPowerManagementLimit, needed=False
-        )
         return self.outline._replace(
             serial=self._ask(pynvml.nvmlDeviceGetSerial, needed=False) or None,
             memory_total_mib=total_bytes // MIB if total_bytes else None,
-            power_limit_watts=None if self._is_slice else watts(limit),
+            power_limit_watts=self._limit_watts,
+            driver_version=driver_version(),
         )
 
     def _accounting(self, snapshot: Snapshot, enable: bool, last: Snapshot | None) -> Snapshot:
@@ -167,11 +179,15 @@ class Device:
             try:
                 self.set_accounting(True)
             except SourceError as error:
-                unsupported = getattr(error.__cause__, "value", None) in _ABSENT
-                return unknown(notes.UNSUPPORTED if unsupported else notes.ACCOUNTING_OFF, str(error))
-            return snapshot._replace(processes=(), switched_on=True, mps_servers=self._mps_servers())
-        if mode == 0:
+                unsupported = getattr(error.__cause__, "value", None) in ABSENT
+                note = notes.UNSUPPORTED if unsupported else notes.ACCOUNTING_OFF
+                return unknown(note, str(error))._replace(mode_refused=True)
+            # The records are listed all the same, since those of finished processes outlive the mode.
+            snapshot = snapshot._replace(switched_on=True)
+        elif mode == 0:
             return unknown(notes.ACCOUNTING_OFF)
+        # Asked first, so that a process that starts meanwhile does not seem to lack a record.
+        live = self._live() or {}
         pids = None if mode is None else self._ask(pynvml.nvmlDeviceGetAccountingPids)
         if pids is None:
             return unknown(notes.NVML_ERROR if len(self._failures) > failures else notes.UNSUPPORTED)
@@ -180,7 +196,11 @@ class Device:
             return unknown(
                 notes.PID_NAMESPACE, "this driver hides finished processes from a PID namespace"
             )._replace(processes=None)
-        return snapshot._replace(mps_servers=self._mps_servers())
+        servers = self._mps_servers(live)
+        unaccounted = (
+            frozenset() if servers else frozenset(live) - set(pids)
+        )  # a server has its clients' work
+        return snapshot._replace(mps_servers=servers, unaccounted=unaccounted)
 
     def _processes(self, snapshot: Snapshot, pids: list[int], last: Snapshot | None) -> Snapshot:
         finished = {process.pid: process for process in last.finished} if last else {}
@@ -206,7 +226,7 @@ class Device:
 
     def _process(self, pid: int, at: float) -> tuple[Process, bool] | None:
         """Its record, and whether it is running."""
-        stats = self._ask(accounting_stats, pid)
+        stats = self._ask(binding.accounting_stats, pid, driver_version())
         if stats is None:
             return None
         start_us, milliseconds, is_running = stats.startTime, stats.time, bool(stats.isRunning)
@@ -217,38 +237,47 @@ class Device:
         busy, memory_busy = (
             share if share <= 100 else None for share in (stats.gpuUtilization, stats.memoryUtilization)
         )
-        return Process(pid, start_us, milliseconds, busy, memory_busy, mib(stats.maxMemoryUsage)), is_running
+        process = Process(
+            pid,
+            start_us,
+            milliseconds,
+            busy,
+            memory_busy,
+            mib(stats.maxMemoryUsage),
+            exact_utilization=binding.exact_utilization(stats),
+        )
+        return arithmetic.without_false_peak(process), is_running
 
     def refresh(self, last: Snapshot, *, lightly: bool = False) -> Snapshot | None:
         """The `last` snapshot brought up to date in a few calls, if no process has begun or ended since.
 
         Done `lightly`, the list of pids is taken as proof of that, and the running processes only grow older.
         """
-        processes, at = last.processes, time.time()
+        processes, at, uptime = last.processes, time.time(), _uptime()
         if processes is None or last.incomplete or last.problem:
             return None
+        energy = available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, needed=False))
         if self._ask(pynvml.nvmlDeviceGetAccountingPids, needed=False) != self._listed:
             return None
+        now = last._replace(at=at, uptime=uptime, energy_millijoules=energy)
         settled = len(processes) - len(last.running)
         if lightly:
             aged = (Process(p.pid, p.start_us, _age_ms(p.start_us, at), *p[3:]) for p in processes[settled:])
-            return last._replace(at=at, processes=(*processes[:settled], *aged))
+            return now._replace(processes=(*processes[:settled], *aged))
         # The newest finished record is read too, since a reuse of its pid leaves the list as it was.
         living = []
         for before in processes[max(0, settled - 1) :]:
             process, is_running = self._process(before.pid, at) or (None, False)
             if process is None or process.key != before.key or is_running != (before.pid in last.running):
                 return None
-            living += [process] * is_running
+            if is_running:
+                living.append(process)
         if len(living) != len(last.running):
             return None
-        energy = available(self._ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, needed=False))
-        return last._replace(at=at, processes=(*processes[:settled], *living), energy_millijoules=energy)
+        return now._replace(processes=(*processes[:settled], *living))
 
-    def _mps_servers(self, live: list[Any] | None = None) -> frozenset[int]:
-        if live is None:
-            live = self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses, needed=False) or []
-        pids = [process.pid for process in live]
+    def _mps_servers(self, live: dict[int, int | None]) -> frozenset[int]:
+        pids = list(live)
         if pids != self._servers[0]:
             self._servers = (
                 pids,
@@ -264,13 +293,20 @@ class Device:
 
 def start() -> int:
     """Initialise NVML, and return the number of GPUs that this process may see."""
+    driver_version.cache_clear()
+    # With this variable NVML lists MPS domains in place of GPUs. A command that we run may still need it.
+    enumeration = os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)
     try:
         pynvml.nvmlInit()
         return int(pynvml.nvmlDeviceGetCount())
     except pynvml.NVMLError as error:
         raise SourceError(f"cannot start NVML: {describe(error)}") from error
+    finally:
+        if enumeration is not None:
+            os.environ["NVML_MPS_DEVICE_ENUMERATION"] = enumeration
 
 
+@functools.cache
 def driver_version() -> str | None:
     try:
         return str(pynvml.nvmlSystemGetDriverVersion())
@@ -283,8 +319,13 @@ def by_index(index: int) -> Device:
     try:
         return Device(pynvml.nvmlDeviceGetHandleByIndex(index), index)
     except pynvml.NVMLError as error:
-        kind = GpuLostError if error.value in _LOST else SourceError
+        # Opening a GPU that has fallen off the bus often gives only "Unknown Error".
+        kind = GpuLostError if error.value in (*_LOST, pynvml.NVML_ERROR_UNKNOWN) else SourceError
         raise kind(f"cannot open GPU {index}: {describe(error)}") from error
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def _age_ms(start_us: int, at: float) -> int:

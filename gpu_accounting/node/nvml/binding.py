@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any
 
@@ -9,9 +10,24 @@ import pynvml
 
 MIB = 2**20
 NOT_AVAILABLE = 2**64 - 1
+ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
-def accounting_stats(handle: Any, pid: int) -> Any:
+class _LongProcessEntry(ctypes.Structure):
+    """A living process as drivers 535.43 to 535.86 list it: 32 bytes, where all others take 24."""
+
+    _fields_ = (("pid", ctypes.c_uint), ("usedGpuMemory", ctypes.c_ulonglong), ("rest", ctypes.c_char * 16))
+
+
+def _release(driver: str | None) -> tuple[int, ...]:
+    return tuple(int(part) for part in (driver or "").split(".") if part.isdecimal())
+
+
+def accounting_stats(handle: Any, pid: int, driver: str | None) -> Any:
+    """The v2 statistics where the driver and the binding have them."""
+    if _release(driver) >= (610,) and hasattr(pynvml, "nvmlDeviceGetAccountingStats_v2"):
+        with contextlib.suppress(pynvml.NVMLError):
+            return pynvml.nvmlDeviceGetAccountingStats_v2(handle, pid)
     try:
         return pynvml.nvmlDeviceGetAccountingStats(handle, pid)
     except TypeError:
@@ -20,6 +36,48 @@ def accounting_stats(handle: Any, pid: int) -> Any:
         function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetAccountingStats")
         pynvml._nvmlCheckReturn(function(handle, ctypes.c_uint(pid), ctypes.byref(stats)))
         return stats
+
+
+def exact_utilization(stats: Any) -> float | None:
+    """From the v2 statistics, if that agrees with the whole percent beside it."""
+    if not getattr(stats, "sampleCount", 0):
+        return None
+    exact = float(stats.sumGpuUtil / stats.sampleCount / 100)
+    return round(exact, 4) if exact <= 100 and 0 <= exact - stats.gpuUtilization <= 1 else None
+
+
+def memory(handle: Any) -> Any:
+    """Version 2 of the call does not count the driver's own reserve as used. It came with driver 510."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except (AttributeError, pynvml.NVMLError):
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+
+
+def running_processes(handle: Any, name: str, driver: str | None) -> list[tuple[int, int | None]] | None:
+    """The pid and the MiB of each process that the NVML function of this name lists."""
+    if not hasattr(pynvml, name):
+        return None
+    if (535,) <= _release(driver) < (535, 98):
+        entries = _listed(handle, f"{name}_v3", _LongProcessEntry)
+    else:
+        try:
+            entries = getattr(pynvml, name)(handle)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+                raise
+            entries = _listed(handle, f"{name}_v2", pynvml.c_nvmlProcessInfo_t)  # 535.98 has no other
+    return [(entry.pid, mib(entry.usedGpuMemory)) for entry in entries]
+
+
+def _listed(handle: Any, symbol: str, entry: Any) -> list[Any]:
+    function = pynvml._nvmlGetFunctionPointer(symbol)
+    count = ctypes.c_uint(0)
+    function(handle, ctypes.byref(count), None)
+    count.value = 2 * count.value + 5  # more may start meanwhile
+    entries = (entry * count.value)()
+    pynvml._nvmlCheckReturn(function(handle, ctypes.byref(count), entries))
+    return list(entries[: count.value])
 
 
 def describe(error: Any) -> str:

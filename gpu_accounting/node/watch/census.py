@@ -37,6 +37,7 @@ class Census(NamedTuple):
     stray_percent_ms: int = 0  # and of those of no job
     incomplete: bool = False  # at the last look, some records could not be read
     under_server: bool = False  # an MPS server that is not the job's is charged with its work
+    doubt_ms: int = 0  # the time between looks in which records were lost
 
     @property
     def charged(self) -> list[Process]:
@@ -139,11 +140,16 @@ def _judged(
     """Eviction goes in order of exit, so a survivor of the last look proves that nothing was missed."""
     if len(finished) >= (DRIVER_KEEPS // 2 if now.incomplete else DRIVER_KEEPS):
         whole = not set(earlier).isdisjoint(finished) and (now.incomplete or not any_absent)
-        return census if whole else census.noting(notes.TRUNCATED)
+        return census if whole else _doubting(census, now).noting(notes.TRUNCATED)
     pids = {process.pid for process in now.processes or ()}
     if now.incomplete or not (any_absent or any(pid not in pids for pid, _ in earlier)):
         return census
-    return census.noting(notes.TRUNCATED if now.at - census.at <= _RECENT_SECONDS else notes.CLEARED)
+    note = notes.TRUNCATED if now.at - census.at <= _RECENT_SECONDS else notes.CLEARED
+    return _doubting(census, now).noting(note)
+
+
+def _doubting(census: Census, now: Snapshot) -> Census:
+    return census._replace(doubt_ms=census.doubt_ms + max(0, round(1000 * (now.at - census.at))))
 
 
 def _with_servers(

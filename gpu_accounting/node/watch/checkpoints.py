@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Sequence
 
@@ -25,6 +26,7 @@ _COPIES = "checkpoints"
 _LOST = "lost"  # of runs that were given up, in case an Epilog comes after all
 _LET_GO = "watcher-let-go"
 _KEEP_SECONDS = 7 * 86400
+_STARTING_SECONDS = 2
 
 
 def _fresh_directory() -> str:
@@ -48,9 +50,20 @@ def _read(*paths: str) -> WatchedRun | None:
 
 
 def published(job_id: int) -> list[WatchedRun]:
-    """The last checkpoints of a job on this host. Any user may read them."""
+    """The last checkpoints of a job on this host. Root and the job's user may read them."""
     names = [name for name in files.names(_fresh_directory()) if name.split(".")[2:3] == [str(job_id)]]
     return [run for name in names if (run := _read(os.path.join(_fresh_directory(), name)))]
+
+
+def left_unwatched(state_dir: str) -> int:
+    """How many runs wait for a watcher that is not there. It takes no lock, which would keep one out."""
+    orders = os.path.join(state_dir, ORDERS)
+    names = files.names(orders)
+    if not names or time.time() - os.stat(orders).st_mtime < _STARTING_SECONDS:
+        return 0
+    with open("/proc/locks") as locks:
+        claimed = re.search(rf"FLOCK .*:{os.stat(orders).st_ino} ", locks.read())
+    return 0 if claimed else len(names)
 
 
 class Checkpoints:
@@ -89,7 +102,7 @@ class Checkpoints:
             for directory in (spool.run_directory(), self._fresh):
                 os.chmod(files.own_directory(directory), 0o755)
             self._prepared = True
-        files.write(os.path.join(self._fresh, name), data, mode=0o644)
+        files.write(os.path.join(self._fresh, name), data, reader=run.job.uid)
         if durable:
             files.write(os.path.join(self._copies, name), data, durable=True)
 

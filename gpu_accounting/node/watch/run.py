@@ -12,12 +12,14 @@ from gpu_accounting.core.errors import FormatError
 from gpu_accounting.core.fields import Fields
 from gpu_accounting.core.record import GpuRecord, Record
 from gpu_accounting.node import snapshot as snapshots
+from gpu_accounting.node.energy import counter_fell
 from gpu_accounting.node.environment import Job
 from gpu_accounting.node.owners import Owners
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.watch import track as tracks
 from gpu_accounting.node.watch.claims import claim
-from gpu_accounting.node.watch.track import Look, Track
+from gpu_accounting.node.watch.look import Look
+from gpu_accounting.node.watch.track import Track
 
 VERSION = 1
 # For all of a run's GPUs on a node. Processes beyond them are in the figures, but in no list.
@@ -32,11 +34,13 @@ class WatchedGpu(NamedTuple):
     looks: int = 0
 
     def follow(self, look: Look, job: Job, owners: Owners, patience: float, room: int) -> WatchedGpu:
+        if self.tracks[0].seconds_until(look.snapshot) < 0 and look.gauge:
+            return self  # it was taken before this run's Prolog, for another job on the GPU
         claims = {pid: claim(job, *found) for pid, found in owners.items()}
         followed = [track.follow(look, claims, patience, room) for track in self.tracks]
         energy, last = look.snapshot.energy_millijoules, self.energy_millijoules
         prolog = self.prolog
-        if energy is not None and last is not None and energy < last:  # the GPU was reset
+        if counter_fell(last, energy):  # the GPU was reset
             followed = [track._replace(census=track.census.noting(notes.CLEARED)) for track in followed]
             prolog = prolog._replace(energy_millijoules=None)
         return WatchedGpu(prolog, followed, last if energy is None else energy, self.looks + 1)
@@ -50,10 +54,16 @@ class WatchedGpu(NamedTuple):
     def so_far(self, *, listing: bool = True) -> GpuRecord:
         """The record up to the last look."""
         first, last = self.prolog.energy_millijoules, self.energy_millijoules
-        base = GpuRecord(self.prolog.identity, None, notes=self.prolog.notes, divisions=self.prolog.divisions)
+        base = GpuRecord(
+            self.prolog.identity,
+            None,
+            notes=self.prolog.notes,
+            divisions=self.prolog.divisions,
+            unconstrained=self.prolog.unconstrained,
+        )
         if not self.looks:
             return base
-        energy = None if first is None or last is None else last - first
+        energy = None if first is None or last is None else max(0, last - first)
         return self.conclude(base._replace(energy_millijoules=energy), listing=listing)
 
 

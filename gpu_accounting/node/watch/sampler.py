@@ -14,7 +14,7 @@ from gpu_accounting.node.owners import Owners
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.survey import Inventory
 from gpu_accounting.node.watch.crew import Crew
-from gpu_accounting.node.watch.track import Look
+from gpu_accounting.node.watch.look import Look
 
 _ANSWER_SECONDS = 1
 _OPEN_SECONDS = 20
@@ -33,6 +33,7 @@ class _Gpu:
     def __init__(self, device: nvml.Device) -> None:
         self.device = device
         self._meter: Meter | None = None
+        self._history = device.history()
         self._last: Snapshot | None = None
         self._owners: Owners = {}
         self._quiet_looks = 0
@@ -40,7 +41,7 @@ class _Gpu:
 
     def read(self, reading: Reading) -> None:
         self._meter = self._meter or self.device.meter()
-        gauge = self.device.gauge(brief=True)
+        gauge = self.device.gauge(brief=True)._replace(mean_utilization=self._history.read())
         last, new = self._last, set()
         # Light looks follow a quiet one, while the same pids hold the same memory.
         lightly = (

@@ -15,7 +15,7 @@ _MOST_BUCKETS = 4 * POINTS
 class Sample(NamedTuple):
     """It stands for the time since the one before. None is unknown."""
 
-    utilization: int | None = None
+    utilization: float | None = None
     memory_mib: int | None = None
     sm_activity: float | None = None
     tensor_activity: float | None = None
@@ -51,7 +51,7 @@ class Samples(NamedTuple):
             if sample.utilization is not None:
                 overlap = min(ends, (place + 1) * width) - max(begins, place * width)
                 known[place] += overlap
-                busy[place] += overlap * sample.utilization
+                busy[place] += round(overlap * sample.utilization)
             if sample.memory_mib is not None:
                 memory[place] = max(memory[place] or 0, sample.memory_mib)
         idle_ms = self.idle_ms + milliseconds if sample.idle else 0

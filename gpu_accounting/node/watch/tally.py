@@ -22,6 +22,10 @@ class Tally(NamedTuple):
     first_start_us: int | None = None
     peak_memory_mib: int | None = None
     peak_memory_upper_mib: int | None = None
+    most_at_once: int = 0
+    # Of those that have ended, again.
+    rounding_ms: float = 0
+    unrated_ms: int = 0
 
     def add(self, ended: Sequence[Process], living: Sequence[Process], total_mib: int | None) -> Tally:
         """Take in one look: those that ended since the last, and those that live.
@@ -42,6 +46,9 @@ class Tally(NamedTuple):
             min(first_us, self.first_start_us or first_us),
             known_max([self.peak_memory_mib, arithmetic.peak_memory_mib(both)]),
             known_max([self.peak_memory_upper_mib, arithmetic.peak_memory_upper_mib(both, total_mib)]),
+            max(self.most_at_once, arithmetic.most_at_once(arithmetic.rounded_down(both))),
+            self.rounding_ms + arithmetic.rounding_ms(ended),
+            self.unrated_ms + arithmetic.alive_ms(p for p in ended if p.utilization is None),
         )
 
     def lived_until(self, moment_us: int) -> Tally:
@@ -52,7 +59,7 @@ class Tally(NamedTuple):
 
     def figures(self) -> Figures:
         if not self.count:
-            return Figures(0, 0, 0, 0)
+            return Figures(0, 0, 0, 0, doubt_ms=0)
         rated = self.without_utilization < self.count
         return Figures(
             process_count=self.count,
@@ -61,11 +68,15 @@ class Tally(NamedTuple):
             peak_memory_upper_mib=self.peak_memory_upper_mib,
             first_start=(self.first_start_us or 0) // 1_000_000,
             last_end=self.reached_us // 1_000_000,
+            doubt_ms=self.unrated_ms + arithmetic.overflow_ms(self.percent_ms, self.alive_us // 1000),
+            rounding_ms=round(self.rounding_ms),
+            most_at_once=self.most_at_once,
         )
 
     def gaps(self) -> set[str]:
-        lacking = [number for number in (self.without_utilization, self.without_memory) if number]
-        partly = any(number < self.count for number in lacking)
-        return {
-            code for code, applies in [(notes.UNSUPPORTED, lacking), (notes.TRUNCATED, partly)] if applies
-        }
+        found = set()
+        if self.without_utilization or self.without_memory:
+            found.add(notes.UNSUPPORTED)
+        if 0 < self.without_utilization < self.count:
+            found.add(notes.TRUNCATED)
+        return found

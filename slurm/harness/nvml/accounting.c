@@ -11,6 +11,13 @@ struct stats {
     uint32_t running, reserved[5];
 };
 
+struct stats_v2 {
+    uint32_t pid, running, utilization, memory_utilization;
+    uint64_t peak_bytes;
+    uint32_t sample_count;
+    uint64_t utilization_sum, memory_utilization_sum, milliseconds, start_us;
+};
+
 static bool has_accounting(const struct call *call) { return call->gpu->features & HAS_ACCOUNTING; }
 
 static int may_change(const struct call *call)
@@ -64,11 +71,8 @@ API int nvmlDeviceSetAccountingMode(handle device, uint32_t on)
     if (code != SUCCESS)
         return code;
     call.gpu->accounting = on;
-    if (!on) {
-        call.gpu->finished_count = 0;
-        for (uint32_t i = 0; i < call.gpu->live_count; i++)
-            call.gpu->live[i].recorded = false;
-    }
+    for (uint32_t i = 0; !on && i < call.gpu->live_count; i++)
+        call.gpu->live[i].recorded = false;
     return SUCCESS;
 }
 
@@ -84,7 +88,7 @@ API int nvmlDeviceClearAccountingPids(handle device)
 API int nvmlDeviceGetAccountingPids(handle device, uint32_t *count, uint32_t *out)
 {
     BEGIN(GPU, device);
-    if (!call.gpu->accounting)
+    if (!has_accounting(&call))
         return NOT_SUPPORTED;
     uint32_t pids[MAX_FINISHED + MAX_LIVE], room = *count, found = finished_in_sight(&call);
     for (uint32_t i = 0; i < found; i++)
@@ -100,16 +104,53 @@ API int nvmlDeviceGetAccountingPids(handle device, uint32_t *count, uint32_t *ou
     return SUCCESS;
 }
 
+static const struct process *record_of(const struct call *call, uint32_t pid, struct stats *out)
+{
+    for (uint32_t i = finished_in_sight(call); i-- > 0;)
+        if (call->gpu->finished[i].pid == pid) {
+            *out = stats_of(&call->gpu->finished[i], false);
+            if (call->gpu->features & LOSES_PEAKS)
+                out->peak_bytes = 0;
+            return &call->gpu->finished[i];
+        }
+    for (uint32_t i = 0; i < call->gpu->live_count; i++)
+        if (is_live_record(&call->gpu->live[i]) && call->gpu->live[i].pid == pid) {
+            *out = stats_of(&call->gpu->live[i], true);
+            return &call->gpu->live[i];
+        }
+    return NULL;
+}
+
 API int nvmlDeviceGetAccountingStats(handle device, uint32_t pid, struct stats *out)
 {
     BEGIN(GPU, device);
-    if (!call.gpu->accounting)
+    if (!has_accounting(&call))
         return NOT_SUPPORTED;
-    for (uint32_t i = finished_in_sight(&call); i-- > 0;)
-        if (call.gpu->finished[i].pid == pid)
-            return ANSWER(out, stats_of(&call.gpu->finished[i], false));
-    for (uint32_t i = 0; i < call.gpu->live_count; i++)
-        if (is_live_record(&call.gpu->live[i]) && call.gpu->live[i].pid == pid)
-            return ANSWER(out, stats_of(&call.gpu->live[i], true));
-    return NOT_FOUND;
+    return record_of(&call, pid, out) ? SUCCESS : NOT_FOUND;
+}
+
+API int nvmlDeviceGetAccountingStats_v2(handle device, struct stats_v2 *out)
+{
+    BEGIN_AS("nvmlDeviceGetAccountingStats", GPU, device);
+    if (call.driver->release < 610000)
+        return FUNCTION_NOT_FOUND;
+    if (!has_accounting(&call))
+        return NOT_SUPPORTED;
+    struct stats old;
+    const struct process *process = record_of(&call, out->pid, &old);
+    if (!process)
+        return NOT_FOUND;
+    uint64_t count = 1 + process->lifetime_us / SAMPLE_US;
+    return ANSWER(out, ((struct stats_v2){
+                           .pid = process->pid,
+                           .running = old.running,
+                           .utilization = old.utilization,
+                           .memory_utilization = old.memory_utilization,
+                           .peak_bytes = old.peak_bytes,
+                           .sample_count = count,
+                           .utilization_sum = count * (100ull * old.utilization + process->hundredths),
+                           .memory_utilization_sum = count * 100 * old.memory_utilization,
+                           .milliseconds = old.milliseconds,
+                           .start_us = old.start_us,
+                       }));
 }

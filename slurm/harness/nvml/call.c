@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -82,7 +83,8 @@ API int nvmlInit_v2(void)
     if (!attached)
         return DRIVER_NOT_LOADED;
     driver_log("nvmlInit");
-    int code = suffer("nvmlInit", ANY_GPU);
+    /* With this variable the real library lists MPS domains, and refuses nearly every call. */
+    int code = getenv("NVML_MPS_DEVICE_ENUMERATION") ? NOT_SUPPORTED : suffer("nvmlInit", ANY_GPU);
     if (code == SUCCESS)
         clients++;
     return code;

@@ -17,7 +17,9 @@ enum {
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE = 7,
     DRIVER_NOT_LOADED = 9,
+    FUNCTION_NOT_FOUND = 13,
     GPU_IS_LOST = 15,
+    UNKNOWN = 999,
 };
 
 /* Opaque to the caller, and never 0. */

@@ -42,8 +42,12 @@ API int nvmlDeviceGetCount_v2(uint32_t *out)
 
 API int nvmlDeviceGetHandleByIndex_v2(uint32_t index, handle *out)
 {
-    BEGIN_AS("nvmlDeviceGetHandleByIndex", GPU, handle_of(index, WHOLE_GPU));
-    return ANSWER(out, handle_of(index, WHOLE_GPU));
+    struct call call = call_begin("nvmlDeviceGetHandleByIndex", GPU, handle_of(index, WHOLE_GPU));
+    call_end(&call);
+    /* Only a handle from before the fall says that the GPU is lost. */
+    if (call.gpu && call.gpu->lost)
+        return UNKNOWN;
+    return call.code == SUCCESS ? ANSWER(out, handle_of(index, WHOLE_GPU)) : call.code;
 }
 
 API int nvmlDeviceGetHandleByUUID(const char *uuid, handle *out)

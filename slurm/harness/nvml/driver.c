@@ -87,7 +87,7 @@ static uint64_t load_mw(const struct gpu *gpu, const struct process *process)
 {
     if (process->utilization > 100 || gpu->limit_mw < gpu->idle_mw)
         return 0;
-    return (uint64_t)(gpu->limit_mw - gpu->idle_mw) * process->utilization / 100;
+    return (uint64_t)(gpu->limit_mw - gpu->idle_mw) * (100 * process->utilization + process->hundredths) / 10000;
 }
 
 static uint64_t load_mj(const struct gpu *gpu, const struct process *process)
@@ -101,6 +101,8 @@ static uint64_t load_mj(const struct gpu *gpu, const struct process *process)
 static void add_work(struct work *work, const struct process *process, uint64_t until_us)
 {
     work->sm += process->sm_activity * (until_us - process->began_us);
+    if (process->utilization <= 100)
+        work->busy += (100 * process->utilization + process->hundredths) * (until_us - process->began_us) / 100;
     work->tensor += process->tensor_activity * (until_us - process->began_us);
 }
 
@@ -192,7 +194,7 @@ uint64_t gpu_energy_mj(const struct gpu *gpu)
     uint64_t energy = gpu->energy_mj;
     if (gpu->energy_frozen)
         return energy;
-    energy += gpu->idle_mw * ((monotonic_us() - driver->loaded_us) / 1000) / 1000;
+    energy += gpu->idle_mw * ((monotonic_us() - gpu->since_us) / 1000) / 1000;
     for (uint32_t i = 0; i < gpu->live_count; i++)
         if (gpu->live[i].kind != FREE)
             energy += load_mj(gpu, &gpu->live[i]);

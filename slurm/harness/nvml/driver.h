@@ -7,8 +7,9 @@
 #include <stdint.h>
 
 enum { MAX_GPUS = 16, MAX_SLICES = 7, MAX_FAULTS = 64, MAX_LIVE = 3872, MAX_FINISHED = 128, TEXT = 96 };
+enum { MAX_SAMPLES = 120, SAMPLE_US = 166667 };
 enum { WHOLE_GPU = -1, ANY_GPU = -1, HANG = -1 };
-enum { HAS_ACCOUNTING = 1, HAS_ENERGY = 2, HAS_MIG = 4, HAS_GPM = 8 };
+enum { HAS_ACCOUNTING = 1, HAS_ENERGY = 2, HAS_MIG = 4, HAS_GPM = 8, HAS_SAMPLES = 16, LOSES_PEAKS = 32 };
 
 enum kind {
     FREE,
@@ -27,11 +28,12 @@ struct process {
     uint64_t began_us;   /* monotonic: since when it counts for GPM */
     uint64_t peak_bytes; /* the most that it had in use before memory_bytes */
     uint32_t sm_activity, tensor_activity;
+    uint32_t hundredths; /* of a percent of utilisation, which the driver rounds away */
 };
 
 /* Percent times microseconds. */
 struct work {
-    uint64_t sm, tensor;
+    uint64_t sm, tensor, busy;
 };
 
 struct slice {
@@ -48,6 +50,12 @@ struct gpu {
     uint64_t energy_mj;  /* the frozen counter, or else what ended processes added to idling */
     uint64_t cleared_us; /* monotonic */
     uint64_t sampled_us; /* monotonic: the last GPM sample */
+    uint64_t reserved_bytes;
+    uint64_t since_us;                     /* monotonic: when the counter began, or idle_mw last changed */
+    uint32_t stuck, sample_count;          /* it shows 100 % whatever runs */
+    uint64_t history_us, history_busy;     /* monotonic: the last utilisation sample, and the work until then */
+    uint64_t sample_us[MAX_SAMPLES];       /* a ring */
+    uint32_t sample_percent[MAX_SAMPLES];
     struct work work[1 + MAX_SLICES]; /* of ended processes: on the whole GPU, then on each slice */
     struct slice slices[MAX_SLICES];
     struct process finished[MAX_FINISHED];
@@ -61,7 +69,7 @@ struct fault {
 
 struct driver {
     char version[TEXT];
-    uint64_t loaded_us; /* monotonic */
+    uint32_t release; /* 535054 for 535.54.03 */
     uint32_t hides_finished, needs_root, logs_calls, gpu_count, fault_count;
     struct fault faults[MAX_FAULTS];
     struct gpu gpus[MAX_GPUS];

@@ -1,0 +1,93 @@
+"""How much of a GPU's run is shown to have been busy, and how much idle. The rest is unmeasured. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpu_accounting.core import arithmetic, notes
+from gpu_accounting.core.arithmetic import IGNORED_DOUBT
+from gpu_accounting.core.record import DRIVER_KEEPS, Figures, GpuRecord, Process
+
+END_OF_TIME_US = 2**63
+_CONTEXT_MIB = 100  # a CUDA context takes more, and a display server that stands by takes less
+
+
+class Use(NamedTuple):
+    """Idle time is what remains of the measured time."""
+
+    measured_ms: int
+    busy_ms: int | None
+    busy_upper_ms: int | None
+    in_doubt: bool = False  # some time is unmeasured because work may be missing from it
+
+
+UNKNOWN = Use(0, None, None)
+
+
+def occupies(process: Process) -> bool:
+    """The driver also keeps a record of a client that only looks at the GPU, as nvidia-smi does."""
+    is_small = process.peak_memory_mib is not None and process.peak_memory_mib < _CONTEXT_MIB
+    return bool(arithmetic.utilization_of(process)) or not is_small
+
+
+def restarted_since(start: float, booted_at: float | None, processes: Sequence[Process]) -> bool:
+    """A record from before the boot shows that the uptime is a container's, and not the node's."""
+    if booted_at is None or booted_at <= start + 1:
+        return False
+    return all(process.start_us >= booted_at * 1_000_000 for process in processes)
+
+
+def missing_before_us(gpu: GpuRecord) -> int | None:
+    """Processes that ended before this moment may be missing. A stored record may have only the note."""
+    if gpu.missing_before_us is not None or notes.TRUNCATED not in gpu.notes:
+        return gpu.missing_before_us
+    ends = sorted(process.end_us for process in gpu.processes or ())
+    if len(ends) >= DRIVER_KEEPS and notes.NVML_ERROR not in gpu.notes:
+        return ends[-DRIVER_KEEPS]
+    return END_OF_TIME_US
+
+
+def of_figures(figures: Figures, span_ms: int) -> Use:
+    """Work that may be missing is taken from the idle time, unless there is too little to matter."""
+    if figures.busy_ms is None:
+        return UNKNOWN
+    busy_ms = min(figures.busy_ms, span_ms)
+    doubt_ms = min(figures.doubt_ms or 0, span_ms - busy_ms)
+    if doubt_ms <= IGNORED_DOUBT * span_ms:
+        return _use(span_ms, busy_ms, figures.rounding_ms or 0)
+    if (figures.doubt_ms or 0) >= span_ms:  # the busy time alone would pass for a utilisation of 100 %
+        return UNKNOWN._replace(in_doubt=True)
+    return _use(span_ms - doubt_ms, busy_ms, figures.rounding_ms or 0)._replace(in_doubt=True)
+
+
+def of_processes(
+    processes: Sequence[Process], figures: Figures, held_ms: int, began: float, missing_before: int | None
+) -> Use:
+    """Only the stretch after `missing_before` is measured, unless the one before is too short to matter."""
+    stretch_ms = 0 if missing_before is None else max(0, round(missing_before / 1000 - began * 1000))
+    doubt_ms = stretch_ms + (figures.doubt_ms or 0)
+    whole = of_figures(figures._replace(doubt_ms=doubt_ms), held_ms)
+    if missing_before is None or not stretch_ms or not whole.in_doubt or stretch_ms >= held_ms:
+        return whole
+    span_ms = held_ms - stretch_ms
+    parts = [_after(process, missing_before) for process in processes]
+    busy_ms = arithmetic.busy_ms(parts, span_ms) or 0
+    # A process that began earlier has its mean utilisation here, though all of its work may lie here.
+    most_busy_ms = sum(
+        min(arithmetic.percent_ms([process]) / 100, part.milliseconds)
+        for process, part in zip(processes, parts)
+    )
+    shown_idle_ms = max(0, span_ms - most_busy_ms - (figures.doubt_ms or 0))
+    share = min(1, (shown_idle_ms + IGNORED_DOUBT * held_ms) / max(1, span_ms - busy_ms))
+    use = _use(round(share * span_ms), round(share * busy_ms), round(share * arithmetic.rounding_ms(parts)))
+    return use._replace(in_doubt=True)
+
+
+def _use(measured_ms: int, busy_ms: int, rounding_ms: int) -> Use:
+    return Use(measured_ms, busy_ms, min(measured_ms, busy_ms + rounding_ms))
+
+
+def _after(process: Process, moment_us: int) -> Process:
+    start_us = max(process.start_us, moment_us)
+    return process._replace(start_us=start_us, milliseconds=max(0, process.end_us - start_us) // 1000)
