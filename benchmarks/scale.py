@@ -116,7 +116,7 @@ def deliver_together(config, spools, at_once=FLUSHES_PER_PROCESS):
         try:
             while True:
                 time.sleep(max(0, plan.due - time.monotonic()))
-                flush = Flush(config, spool, patient=True)
+                flush = Flush(config, spool)
                 with running:
                     flush.prepare()
                     [outcome] = flush.these([entry])

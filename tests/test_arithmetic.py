@@ -19,7 +19,7 @@ def totals(*processes, seconds=1000):
         ([process(80, seconds=500)], 400),
         ([process(50, seconds=400), process(25, begins=600, seconds=400)], 200 + 100),
         ([process(40, seconds=500), process(50, seconds=500)], 200 + 250),
-        ([process(90, seconds=500), process(90, begins=100, seconds=500)], 600),  # the union of their lives
+        ([process(51, seconds=200), process(51, seconds=200)], 200),  # the union of their lives
         ([process(100, seconds=1200)], 1000),  # the run
     ],
 )
@@ -46,7 +46,33 @@ def test_peak_memory_is_the_largest_process_and_its_bound_the_largest_overlap(pr
     assert (totals(*processes).peak_memory_mib, totals(*processes).peak_memory_upper_mib) == (peak, upper)
 
 
-def test_what_the_driver_gave_for_no_process_is_unknown_and_for_some_a_lower_bound():
+def test_more_work_than_fits_into_the_processes_lives_is_not_taken_for_idle_time():
+    # As when the clock is set back between two processes that ran in turn.
+    found = totals(process(100, seconds=500), process(100, seconds=500, pid=101))
+    assert (found.busy_ms, found.measured_ms) == (500_000, 500_000)
+
+
+def test_rounding_gives_busy_time_an_upper_end_and_takes_nothing_from_the_measured_time():
+    found = totals(process(10), *(process(0, pid=pid) for pid in range(20)))
+    assert (found.busy_ms, found.busy_upper_ms, found.measured_ms) == (100_000, 310_000, 10**6)
+
+
+def test_over_32_processes_at_once_leave_use_unknown_unless_the_driver_gives_exact_figures():
+    crowd = [process(0, pid=pid, mib=300) for pid in range(100)]
+    assert (totals(*crowd).utilization, totals(*crowd).notes) == (None, {"many_processes"})
+    assert totals(*crowd[:32]).utilization == 0
+    exact = totals(*(one._replace(exact_utilization=0.9) for one in crowd))
+    assert (exact.utilization, exact.busy_upper_ms, exact.notes) == (90, 900_000, set())
+
+
+def test_a_peak_of_0_for_a_process_that_worked_is_unknown():
+    assert totals(process(99, mib=0), process(0, mib=0)).peak_memory_mib is None
+    assert totals(process(0, mib=0)).peak_memory_mib == 0
+    beside = totals(process(50, mib=0), process(40, mib=700))
+    assert (beside.peak_memory_mib, beside.peak_memory_upper_mib) == (700, 40_960)
+
+
+def test_the_life_of_a_process_without_a_utilisation_is_not_measured():
     none = totals(process(None, mib=None))
     assert (none.utilization, none.measured_ms, none.peak_memory_mib, none.notes) == (
         None,
@@ -54,8 +80,8 @@ def test_what_the_driver_gave_for_no_process_is_unknown_and_for_some_a_lower_bou
         None,
         {"unsupported"},
     )
-    some = totals(process(None), process(30))
-    assert (some.utilization, some.notes) == (30, {"unsupported", "truncated"})
+    some = totals(process(None, seconds=400), process(30, begins=400, seconds=600))
+    assert (some.utilization, some.measured_ms, some.notes) == (30, 600_000, {"unsupported", "truncated"})
 
 
 def test_an_unknown_gpu_stays_out_of_both_sides_of_the_ratio():
@@ -90,12 +116,12 @@ def test_a_little_use_does_not_round_to_none():
             st.integers(0, 100),
             begins=st.integers(0, 999),
             seconds=st.integers(0, 2000),
-            mib=st.integers(0, 40960),
+            mib=st.integers(1, 40960),
         )
     )
 )
 def test_figures_stay_within_their_bounds_in_any_order(processes):
     found = totals(*processes)
-    assert 0 <= found.busy_ms <= found.measured_ms
+    assert 0 <= (found.busy_ms or 0) <= (found.busy_upper_ms or 0) <= found.measured_ms <= 10**6
     assert found.peak_memory_mib <= found.peak_memory_upper_mib <= 40960
     assert found == totals(*reversed(processes))

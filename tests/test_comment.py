@@ -50,13 +50,13 @@ def merged(comment, nodes=None, style="json", of=PAIR):
     return comment
 
 
-def test_an_empty_comment_becomes_one_ascii_object_that_sacct_cannot_break():
+def test_an_empty_comment_becomes_one_ascii_object_that_breaks_neither_sacct_nor_an_archive():
     odd = gpu(process())
-    odd = odd._replace(identity=odd.identity._replace(name="a|b\nc \u00e9"))
+    odd = odd._replace(identity=odd.identity._replace(name="a|b\nc \u00e9's \"x\\"))
     comment = merged("", [measure_node(record(odd), PAIR)])
     assert comment.isascii()
-    assert not set(comment) & set("|\n")
-    assert json.loads(comment)["gpu_accounting"]["nodes"][0]["gpus"][0]["name"] == "a|b\nc \u00e9"
+    assert not set(comment) & set("|\n'\\")
+    assert json.loads(comment)["gpu_accounting"]["nodes"][0]["gpus"][0]["name"] == "a?b?c ??s ?x?"
 
 
 @pytest.mark.parametrize("style", ["json", "jobstats"])

@@ -123,7 +123,7 @@ def test_each_run_of_a_requeued_or_reused_id_gets_its_own_record_however_late(ho
     assert [run["utilization"] for run in host.report(5012)] == [None, 30, 60, 90]
     text = host.run("gpu-report", "--job", 5012).stdout
     assert "run 4 of 4" in text
-    assert "Utilisation 60 %" in " ".join(text.split())
+    assert "Utilisation ~60 %" in " ".join(text.split())
 
 
 def test_on_22_05_a_record_does_not_take_an_old_row_while_its_own_is_late(host, db):

@@ -21,7 +21,7 @@ def test_the_demo_needs_nothing_and_each_command_that_it_prints_works(host):
         "run 2 of 2",
         "Job 1236_2",
         "n2 has not reported",
-        "lower bounds",
+        "were lost",
         "1236_[x4]",
         "CO2",
         "",

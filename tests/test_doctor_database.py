@@ -17,7 +17,7 @@ from gpu_accounting.store.flush import Flush
 from .support import samples
 from .support.doctor import age, expect
 from .support.server import PROJECT
-from .support.slurmdb import SHARD, statements
+from .support.slurmdb import PASSWORD, SHARD, statements
 
 ALL = "login,schema,grants,ledger,clock,isolation,coverage,silent_nodes"
 HOUR = 3600
@@ -190,16 +190,25 @@ def test_a_clock_that_differs_from_the_databases_is_a_warning(doctor, db):
     assert check["figures"]["clock_offset_seconds"] == pytest.approx(-600, abs=30)
 
 
-def test_snapshot_isolation_is_a_warning_and_with_commit_delay_critical(doctor, db):
-    remedy = "SET GLOBAL innodb_snapshot_isolation = OFF"
+def test_it_says_whether_comments_wait_and_is_critical_where_the_wait_cannot_end(doctor, db):
+    remedy = "then systemctl restart slurmdbd"
+    doctor.finds("isolation", "ok", "written at once")
     with setting(db, "innodb_snapshot_isolation", "ON"):
-        doctor.finds("isolation", "warning", "cannot be told here", remedy)
-        (doctor.directory / "slurmdbd.conf").write_text("CommitDelay=1\n")
-        doctor.finds("isolation", "critical", "slurmdbd has CommitDelay", remedy)
-        doctor.script("path/sacctmgr", "echo 'CommitDelay   = No'")
-        check = doctor.finds("isolation", "warning", "requires it off", remedy)
-        mend(db, check)
-        doctor.finds("isolation", "ok")
+        doctor.finds("isolation", "warning", "no squeue, and so waits for an hour", remedy)
+        doctor.script("path/squeue", "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1")
+        doctor.finds("isolation", "warning", "MinJobAge, which is 300 s", remedy)
+        with (doctor.directory / "slurm.conf").open("a") as file:
+            file.write("\nMinJobAge=0\n")
+        doctor.finds("isolation", "critical", "cannot end: MinJobAge=0", remedy)
+        doctor.script("path/squeue", "echo 'Munge encode failed' >&2; exit 1")
+        doctor.finds("isolation", "critical", "cannot end: squeue failed: Munge", remedy)
+
+
+def test_no_format_shows_the_password(doctor):
+    for form in "table", "json", "prometheus":
+        shown = doctor.run("--format", form, "--skip", "driver")
+        assert "login" in shown
+        assert PASSWORD not in shown + doctor.errors
 
 
 def test_only_runs_that_owe_a_record_count(doctor, db):

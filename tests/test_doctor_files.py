@@ -114,8 +114,9 @@ def test_a_full_shelf_is_critical(doctor, monkeypatch):
     spool = doctor.host.spool
     spool.set_aside(wait(spool), "it fits 2 runs")
     doctor.finds("spool", "warning", "1 record set aside", "gpu-accounting flush --retry")
-    monkeypatch.setattr(queues, "ASIDE_LIMIT", 1)
-    doctor.finds("spool", "critical", "the oldest are being deleted", "flush --retry")
+    with open(spool.path(spool.entries("aside")[0]), "ab") as file:
+        file.write(bytes(21 * 2**20))
+    doctor.finds("spool", "critical", "they take 21 MiB, of at most 1024", "flush --retry")
     monkeypatch.setattr(queues, "WAITING_LIMIT", 1)
     wait(spool, job_id=2)
     doctor.finds("spool", "critical", "is full", "gpu-accounting flush")

@@ -88,7 +88,7 @@ def test_each_gres_index_is_shown_with_its_gpu_and_a_display_card_is_left_out(do
         Gpu(minor=1), Gpu(name="Quadro", minor=2, accounting=None, persistence=False), Gpu(minor=0)
     )
     found = doctor.checks(ALL)
-    expect(found["gres"], "ok", "index 0 is GPU 2 (/dev/nvidia0); index 1 is GPU 0 (/dev/nvidia1)")
+    expect(found["gres"], "ok", "index 0 is GPU 0 (/dev/nvidia1); index 1 is GPU 2 (/dev/nvidia0)")
     assert doctor.status == 0
 
 
@@ -131,3 +131,16 @@ def test_a_pid_namespace_is_critical_with_a_driver_that_hides(doctor, version, f
     command = [BIN / "gpu-accounting", "doctor", "--format=json", "--only=pid_namespace"]
     done = subprocess.run([*contained, *command], env=doctor.host.environment, capture_output=True)
     expect(json.loads(done.stdout)["checks"][0], *found)
+
+
+def test_a_mode_that_a_hook_could_not_switch_on_is_critical(doctor):
+    doctor.host.fit(Gpu(), Gpu()).fail("nvmlDeviceSetAccountingMode", 3)
+    doctor.host.hook("prolog")
+    doctor.finds("accounting", "critical", "cannot be switched on", "nvidia-smi -i 0 -am 1")
+
+
+def test_unconstrained_models_that_cuda_counts_in_another_order_are_critical(doctor):
+    doctor.host.fit(Gpu(name="Tesla T4", power_limit_watts=70), Gpu())
+    files = "Name=gpu Type=t4 File=/dev/nvidia0\nName=gpu Type=a100 File=/dev/nvidia1"
+    doctor.slurm(gres="gpu:t4:1,gpu:a100:1", gres_conf=files)
+    doctor.finds("gres", "critical", "may get another model", "ConstrainDevices=yes")

@@ -171,7 +171,7 @@ def test_before_23_02_autodetected_slices_hide_the_order(layout):
         "task/cgroup": ("TaskPlugin=affinity,cgroup", "constraindevices=YES", SWAPPED, [2, 3, 0, 1]),
         "unlike cards": ("", "ConstrainDevices=no", MIXED, [2, 3, 0, 1]),
         "MIG": ("", "", cards(2, 3, 0, 1, mig=[0]), [2, 3, 0, 1]),
-        "a lost card": ("", "", cards(2, None, 0, 1), [0, 1, 2, 3]),
+        "a lost card": ("", "", cards(2, None, 0, 1), [None] * 4),  # it may be another model
         "RunInJob alone": (IN_JOB, "", SWAPPED, [0, 1, 2, 3]),
     },
 )
@@ -247,3 +247,27 @@ def test_an_unconstrained_card_has_the_shards_of_the_number_that_leads_to_it(lay
 @pytest.mark.parametrize(("gres", "units"), [("gpu:4,mps:400", 100), ("gpu:4,mps:402", 0), ("mps:400", 0)])
 def test_inside_the_job_units_are_divided_by_the_configured_gpus(layout, gres, units):
     assert layout(gres, NVML, IN_JOB).shares(cards(3)[0], cards(3)) == {"mps": units}
+
+
+T4S_FIRST = "Name=gpu Type=t4 File=/dev/nvidia[0-1]\nName=gpu Type=a100 File=/dev/nvidia[2-3]"
+TWO_MODELS = [Card(n, n, "Tesla T4", False, 70) for n in (0, 1)] + [
+    Card(n, n, "NVIDIA A100", False, 400) for n in (2, 3)
+]
+
+
+def test_an_unconstrained_job_is_placed_only_where_cuda_gives_it_the_model_that_slurm_meant(layout):
+    def alone(node):
+        return [node.place([number], TWO_MODELS)[0].index for number in range(4)]
+
+    assert alone(layout("gpu:a100:2,gpu:t4:2", T4S_FIRST, "", "")) == [2, 3, 0, 1]
+    assert alone(layout("gpu:t4:2,gpu:a100:2", T4S_FIRST, "", "")) == [None] * 4
+    constrained = layout("gpu:t4:2,gpu:a100:2", T4S_FIRST, "TaskPlugin=cgroup", "ConstrainDevices=yes")
+    assert alone(constrained) == [0, 1, 2, 3]
+
+
+def test_a_lost_card_is_taken_to_be_like_the_others_only_where_slurm_gives_its_type(layout):
+    visible = [*TWO_MODELS[:2], Card(2, None, None, False)]
+    untyped = layout("gpu:3", "Name=gpu File=/dev/nvidia[0-2]", "", "")
+    assert untyped.place([0], visible)[0].index is None  # a lost A100 would have been CUDA's first
+    typed = layout("gpu:t4:3", "Name=gpu Type=t4 File=/dev/nvidia[0-2]", "", "")
+    assert typed.place([0], visible)[0].index == 0

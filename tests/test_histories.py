@@ -42,7 +42,10 @@ def has_undisturbed_twin(history, card):
         return False
     if first is None or not card.has_energy or card.reset_at < end:
         # Nothing to compare the counter with. Some record must still show that not all were cleared.
-        shows_reset = history.has_prolog and card.has_energy
+        counters = [
+            driver.snapshot(history.cards.index(card), at).energy_millijoules for at in (PROLOG_AT, end)
+        ]
+        shows_reset = history.has_prolog and card.has_energy and counters[1] < counters[0]
         return not shows_reset and any(driver.recorded(one, end)[0] for one in history.cards)
     recorded = [worker for worker in [*finished, *living] if worker.ends > first]
     return card.state(end)[0] - card.state(first)[0] <= most_joules(card, recorded, finished, first, end)
@@ -67,7 +70,7 @@ def most_joules(card, recorded, finished, first, end):
     resting_watts = min(card.state(first)[1], card.state(end)[1], card.limit_watts / 4)
     return (
         (resting_watts + drift_watts) * (end - first)
-        + span_watts * (busy + 0.4 * max(0, awake - busy))
+        + span_watts * (busy + 0.3 * max(0, awake - busy))
         + 0.1 * card.limit_watts * busy
         + 30 * (card.state(first)[1] - card.idle_watts)
     )
@@ -75,13 +78,14 @@ def most_joules(card, recorded, finished, first, end):
 
 def is_ordinary(history):
     """Undisturbed, with at most 32 processes at once and none evicted, on a node that can show idleness."""
-    clears = any(card.clearings for card in history.cards)
+    cards = history.cards
+    clears = any(card.clearings for card in cards)
     return (
         not history.disturbances
         and history.watched in (None, [(0, histories.NEVER)])
         and all(card.most_at_once <= 32 and len(card.own) < 128 for card in history.cards)
         and (history.has_prolog or not clears)
-        and all(card.workers and not clears or history.has_prolog and card.has_energy for card in history.cards)
+        and all((card.workers and not clears) or (history.has_prolog and card.has_energy) for card in cards)
     )
 
 
@@ -108,9 +112,9 @@ def test_busy_and_idle_time_never_exceed_the_truth_and_ordinary_runs_stay_whole(
         off = [card for card, gpu in zip(history.cards, gpus) if excess_points(history, card, gpu) > POINTS]
         if not all(has_undisturbed_twin(history, card) for card in off):
             wrong.append(seed)
-        if is_ordinary(history):
-            if summary.totals.measured_ms < summary.totals.gpu_ms or lacking_findings(history, summary):
-                needlessly_unknown.append(seed)
+        is_whole = summary.totals.measured_ms == summary.totals.gpu_ms
+        if is_ordinary(history) and (not is_whole or lacking_findings(history, summary)):
+            needlessly_unknown.append(seed)
         kind = "disturbed" if history.disturbances else "undisturbed"
         tally.update({"off": bool(off), "ordinary": is_ordinary(history), kind: 1})
         tally[f"measured, {kind}"] += summary.totals.measured_ms / summary.totals.gpu_ms

@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from harness.standin import Gpu, MigSlice
+from harness.standin import DEFAULT_DRIVER, Gpu, MigSlice
 
 from gpu_accounting.core.record import Identity, Process
 
@@ -49,7 +49,9 @@ def test_the_record_has_the_jobs_processes_and_each_gpus_identity_and_energy(nod
     used, unused = job(node, work, gpus="1,2", start=1000, SLURM_JOB_NUM_NODES=3)
 
     fitted = driver.gpus[1]
-    assert used.identity == Identity(1, 1, fitted.uuid, fitted.serial, fitted.name, 40960, 400)
+    assert used.identity == Identity(
+        1, 1, fitted.uuid, fitted.serial, fitted.name, 40960, 400, DEFAULT_DRIVER
+    )
     assert used.processes == (Process(4711, 123, 3_600_000, 87, 41, 15511),)
     assert (used.energy_millijoules, used.notes) == (1_010_000_000, set())
     assert (unused.processes, unused.energy_millijoules, unused.notes) == ((), 0, set())
@@ -205,7 +207,7 @@ def test_a_prolog_of_an_earlier_run_is_not_taken_for_this_ones(node):
     driver = node.fit(Gpu())
     now = int(time.time())
     node.hook("prolog", start=now - 1000)
-    driver.add_process(0, pid=1, milliseconds=900_000)
+    driver.add_process(0, pid=1, start_us=(now - 990) * 10**6, milliseconds=900_000)
     node.hook("epilog", start=now - 10)
     [gpu] = node.records()[0].gpus
     assert (pids(gpu), gpu.energy_millijoules) == ([], None)

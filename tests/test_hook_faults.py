@@ -289,7 +289,7 @@ def test_an_epilog_that_is_told_of_another_jobs_gpu_takes_nothing_from_that_job(
     node.hook("epilog", 1, start=start + 50)
     driver.end_process(0, pid=9, milliseconds=90_000)
     node.hook("epilog", 2, start=start)
-    assert [pids(record.gpus[0]) for record in node.records()] == [[], [9]]
+    assert [pids(record.gpus[0]) for record in node.records()] == [None, [9]]
 
 
 def test_a_configuration_that_cannot_be_opened_in_time_does_not_hold_the_front(node):
@@ -391,7 +391,7 @@ def test_the_log_stays_bounded_and_has_one_line_for_a_message(tmp_path, mocker):
 
 
 def test_the_spool_stays_bounded(tmp_path, mocker):
-    mocker.patch.multiple(spool, WAITING_LIMIT=3, ASIDE_LIMIT=2)
+    mocker.patch.multiple(spool, WAITING_LIMIT=3, ASIDE_LIMIT_BYTES=2 * 4096)
     queue = spool.Spool(str(tmp_path / "state"))
     for job_id in (1, 2, 3):
         queue.add(samples.record(job_id=job_id))

@@ -101,7 +101,7 @@ def kept(bare):
 def test_init_db_can_be_repeated_and_makes_what_it_prints(host, bare, make_db):
     host.configure(bare.settings(bare.login("dba", "ALL ON *")))
     said = [host.run("gpu-accounting", "init-db").stdout for _ in range(2)]
-    assert said == ["The ledger is now at version 2.\n", "The ledger is already at version 2.\n"]
+    assert said == ["The ledger is now at version 3.\n", "The ledger is already at version 3.\n"]
 
     printed = host.run("gpu-accounting", "init-db", "--print").stdout
     assert printed == (PROJECT / "sql/ledger.sql").read_text()
@@ -130,23 +130,23 @@ def test_a_later_release_migrates_the_ledger_even_if_interrupted(kept, monkeypat
     monkeypatch.setattr(schema, "STEPS", [*schema.STEPS, lambda dialect: step])
     kept.sql(step[0])
     dba = kept.login("dba", "ALL ON *")
-    assert [migrate(kept, dba), migrate(kept, dba)] == [(2, 3), (3, 3)]
+    assert [migrate(kept, dba), migrate(kept, dba)] == [(3, 4), (4, 4)]
     assert kept.sql("SELECT later FROM gpu_run") == [(800_000,)]
 
 
 def test_a_newer_ledger_is_left_alone_and_its_record_waits(host, kept):
-    kept.sql("INSERT INTO gpu_ledger_version VALUES (3)")
+    kept.sql("INSERT INTO gpu_ledger_version VALUES (4)")
     kept.add_job(1234, START, END)
     host.spool.add(record())
     [outcome] = Flush(settings(kept), host.spool).everything()
-    assert (outcome.shelf, "version 3; upgrade" in outcome.reason) == (WAITING, True)
+    assert (outcome.shelf, "version 4; upgrade" in outcome.reason) == (WAITING, True)
     assert report(kept)[0]["utilization"] == 80  # from the comment
     for act in (mend, lambda db: migrate(db, db.login("dba", "ALL ON *"))):
         with pytest.raises(schema.LedgerVersionError):
             act(kept)
     assert view(kept) == []
 
-    kept.sql("DELETE FROM gpu_ledger_version WHERE version = 3")
+    kept.sql("DELETE FROM gpu_ledger_version WHERE version = 4")
     assert [outcome.shelf for outcome in Flush(settings(kept), host.spool).everything()] == [DELIVERED]
     assert view(kept) == [(800, "")]
 
@@ -162,6 +162,9 @@ def test_a_stored_ledger_of_version_1_opens_whole_and_upgrades_to_what_init_db_m
 
     assert report(bare, user=dba) == report(fresh)
     assert view(bare) == [(1200, "missing_nodes")]
+    for table in "gpu_node", "gpu_device":
+        fresh.sql(f"UPDATE {table} SET busy_upper_ms = NULL")
+    fresh.sql("UPDATE gpu_device SET unconstrained = NULL")
     assert contents(bare)[2:] == contents(fresh)[2:]
 
 

@@ -35,16 +35,16 @@ def array(*entries):
         (array(entry()), "n1", 1, 1000, 800, ""),
         ("site-note" + array(entry("b'0323818055410'")), "n1", 1, 1000, 800, ""),
         (array(entry()), "n1", 4, 4000, 800, ""),
-        ("[]", "n1", 2, 2000, 0, ""),
+        ("[]", "n1", 2, 0, None, "no_evidence"),
         (array(entry()) + array(entry("2", 40)), "n[1-2]", 2, 2000, 1200, ""),
-        (array(entry()) + "[]", "n[1-2]", 2, 2000, 800, ""),
+        (array(entry()) + "[]", "n[1-2]", 2, 1000, 800, "no_evidence"),
         (array(entry()), "n[1-2]", 2, 1000, 800, "missing_gpus"),
         (array(entry()) + array(entry(begins=2000)), "n1", 1, 1000, 800, ""),  # a later run's
         (array(entry(begins=None, seconds=400), entry(begins=None, seconds=600)), "n1", 1, 1000, 800, ""),
         (array(entry("N/A"), entry("N/A", pid=8)), "n1", 2, 2000, 1600, ""),
         (array(entry(begins=500, seconds=0)), "n1", 1, 1000, 400, ""),  # it still read as running
         (array(entry(utilization="N/A")), "n1", 1, 0, None, "unsupported"),
-        (array(entry(), entry("2"))[:-20], "n1", 2, 1000, 800, "missing_gpus truncated"),
+        (array(entry(), entry("2"))[:-20], "n1", 2, 0, None, "missing_gpus truncated"),
     ],
 )
 def test_iu_arrays_give_what_they_can(comment, nodes, gpus, measured, busy, notes):
@@ -54,7 +54,7 @@ def test_iu_arrays_give_what_they_can(comment, nodes, gpus, measured, busy, note
         measured,
         busy,
     )
-    assert (totals["peak_memory_mib"], totals["energy_joules"]) == (0 if comment == "[]" else 15511, None)
+    assert (totals["peak_memory_mib"], totals["energy_joules"]) == (None if comment == "[]" else 15511, None)
     assert totals["notes"] == ["legacy", *notes.split()]
 
 

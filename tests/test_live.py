@@ -143,7 +143,7 @@ def test_a_large_array_is_not_followed(report):
 @pytest.mark.parametrize("with_slurm", [True, False])
 @pytest.mark.parametrize("visible", ["0", "GPU-own"])
 def test_a_cgroup_that_renumbers_the_jobs_gpu(node, with_slurm, visible):
-    node.fit(Gpu(uuid="GPU-own-1", minor=2, accounting=True))
+    node.fit(Gpu(uuid="GPU-own-1", minor=2, accounting=True)).add_process(0, pid=1, start_us=1)
     slurmctld.install(node, job(7, "gpu:a100:1(IDX:2)"))
     variables = {"SLURMD_NODENAME": "n1", "SLURM_JOB_GPUS": "2", "CUDA_VISIBLE_DEVICES": visible, **IN_JOB}
     [entry] = once(node, **variables, **({} if with_slurm else {"PATH": "/nowhere"}))["jobs"]

@@ -46,7 +46,7 @@ def test_every_command_works_from_a_fresh_installation(wheel, node, tmp_path, or
     assert "<style>" in output("sh", "-c", f"{pasted} --format html")
     assert output("sh", "-c", "gpu2csv -i </dev/null").startswith("user,jobid")
     node.hook("epilog", front=venv / "bin/record_gpu_usage")
-    assert node.records()[0].gpus[0].processes == ()
+    assert node.records()[0].gpus[0].notes == {"no_evidence", "no_prolog"}
     shipped = venv / "share/gpu-accounting"
     for name in ("etc/record_gpu_usage.conf", "sql/grant-writer.sql", "slurm/hooks.conf"):
         assert (shipped / name).read_text() == (PROJECT / name).read_text()

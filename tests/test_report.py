@@ -100,7 +100,7 @@ def test_json_has_every_promised_key(host):
 def test_what_is_unknown_says_why_and_is_never_zero(host, note, why):
     unknown = gpu(index=1, processes=None, energy_millijoules=None, notes=frozenset({note}))
     done = show(host, line(AllocTRES="gres/gpu=2", AdminComment=comment_of(gpu(process(80)), unknown)))
-    assert "n1 1 A100-SXM4-40GB unknown unknown of 40.0 GiB unknown Total 2 GPUs ########.. 80 %" in words(
+    assert "n1 1 A100-SXM4-40GB unknown unknown of 40.0 GiB unknown Total 2 GPUs ########.. ~80 %" in words(
         done
     )
     assert "800 busy, 200 idle, 1,000 not measured. For GPU 1 of n1," in words(done)
@@ -114,7 +114,7 @@ def test_what_is_unknown_says_why_and_is_never_zero(host, note, why):
     [
         (gpu(process(100, seconds=25 * 60)), START + 48 * 3600, "<1 %"),
         (gpu(process(80)), START, "n/a"),
-        (gpu(process(80), notes=frozenset({"truncated"})), END, ">=80 %"),
+        (gpu(process(80), missing_before_us=(START + 100) * 10**6), END, "~80 %"),
         (gpu(process(80), process(0, mib=2048)), END, "4.0-6.0 of 40.0 GiB"),
         (
             gpu(process(80), identity=identity()._replace(memory_total_mib=None)),
@@ -165,7 +165,7 @@ def test_a_run_without_a_record_is_unknown_in_json_and_in_the_total(host):
     done = show(host, ONE_OF_FOUR, line("1235"), job="1234,1235 7")
     assert done.returncode == 0
     assert (
-        "Total of 2 runs: 1.4 GPU-hours allocated: 0.2 busy, 0.9 idle, 0.3 not measured. Utilisation 20 %"
+        "Total of 2 runs: 1.4 GPU-hours allocated: 0.2 busy, 0.9 idle, 0.3 not measured. Utilisation ~20 %"
         in words(done)
     )
     [run] = host.report(1235)

@@ -114,8 +114,8 @@ def test_idle_hours_leave_out_what_was_not_measured(site, source):
     silent = 3 if source == "ledger" else 0  # jobs 11 to 13, which have no comment
     # Jobs 1 to 4 held 2 + 1 + 1 + 2 hours, of which 4 were measured and 0.8 busy.
     alice = (4 + silent, 6 + silent, 2 + silent, 3.2, 20, 0)
-    # Jobs 5 to 7 held 1 + 0.25 + 2 hours, of which 3 were measured and at least 0.25 busy.
-    bob = (3, 3.25, 0.25, 2.75, 8.3, 1)
+    # Jobs 5 to 7 held 1 + 0.25 + 2 hours, of which only the last, idle ones were measured.
+    bob = (3, 3.25, 1.25, 2, 0, 1)
     rows, skipped = query(site, source, "idle-gpu-hours")
     assert rows == [
         *[("user", "alice", *alice), ("user", "bob", *bob)],

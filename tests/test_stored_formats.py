@@ -5,7 +5,7 @@ import re
 
 from gpu_accounting.core import record as records
 from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.usage import Detail, Usage
+from gpu_accounting.core.usage import Detail, Usage, add
 from gpu_accounting.formats import comment as comments
 from gpu_accounting.formats import styles
 from gpu_accounting.node.owners import Owner
@@ -40,7 +40,11 @@ def test_a_spooled_record_of_version_1_opens_whole():
 
 
 def test_a_comment_of_version_1_opens_whole_and_takes_another_node_at_each_level_of_detail():
-    first = Usage(saw_allocation=True).merge(PAIR, measure_node(EVERY_FIELD, PAIR))
+    node = measure_node(EVERY_FIELD, PAIR)
+    used, unknown = node.gpus
+    then = used.totals._replace(busy_upper_ms=None, peak_memory_upper_mib=4096)
+    node = node._replace(totals=add([then, unknown.totals]), gpus=(used._replace(totals=then), unknown))
+    first = Usage(saw_allocation=True).merge(PAIR, node)
     second = measure_node(record(gpu(process(40)), gpu(index=1), node="n2"), PAIR)
     stored = (FIXTURES / "comments-v1.txt").read_text().splitlines()
     assert list(map(comments.read, stored)) == [*(first.shed(detail) for detail in Detail), first]
@@ -90,4 +94,6 @@ def test_an_epilog_reads_a_prologs_note_of_version_1(tmp_path):
     (tmp_path / "prologs").mkdir(0o700)
     text = (FIXTURES / "prolog-v1.json").read_text().replace("BOOT", boot_id())
     (tmp_path / "prologs/lab.n1.1234").write_text(text)
-    assert NodeState(str(tmp_path), JOB).prolog(JOB).snapshots == (Bench(Load(-9, 5), Load(-9, 99)).prolog,)
+    assert NodeState(str(tmp_path), JOB).prolog(JOB).snapshots == (
+        Bench(Load(-9, 5), Load(-9, 99)).prolog._replace(power_watts=None),
+    )

@@ -9,8 +9,9 @@ from gpu_accounting.core import record as records
 from gpu_accounting.core.measure import measure_node
 from gpu_accounting.core.record import INTERIM, NODE_LOST, Identity, Process
 from gpu_accounting.node.owners import NOBODY, Owner
-from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.node.snapshot import Gauge, Snapshot
 from gpu_accounting.node.watch import run as runs
+from gpu_accounting.node.watch.look import Look
 from gpu_accounting.node.watch.samples import POINTS, Sample, Samples
 
 from .support.samples import START, run
@@ -18,7 +19,7 @@ from .support.watching import Bench, Load
 
 NEIGHBOUR = Owner(99, step="0")
 LOADS = st.lists(
-    st.tuples(st.integers(1, 40), st.integers(1, 19), st.integers(0, 100), st.integers(1, 5000)),
+    st.tuples(st.integers(1, 40), st.integers(1, 19), st.integers(0, 8), st.integers(1, 5000)),
     max_size=12,
 )
 
@@ -46,10 +47,10 @@ def test_processes_beyond_the_listed_ones_are_still_in_the_figures(monkeypatch):
     assert (gpu.totals.busy_ms, gpu.totals.notes) == (1000 * 50 * 0.6, set())
 
 
-def test_too_many_exits_between_two_looks_give_a_lower_bound():
+def test_after_too_many_exits_between_two_looks_the_samples_give_the_use():
     loads = [Load(2 + n / 1000, 0.001, 100) for n in range(1, 301)]
     gpu = Bench(*loads).watch(10).gpu(10)
-    assert (gpu.process_count, gpu.totals.notes) == (128, {"truncated"})
+    assert (gpu.process_count, gpu.totals.notes) == (128, {"sampled", "truncated"})
 
 
 def test_the_records_from_before_the_run_are_not_its():
@@ -63,11 +64,12 @@ def test_memory_in_use_at_once_is_the_peak():
     assert (totals.peak_memory_mib, totals.peak_memory_upper_mib) == (7000, 7000)
 
 
-def test_a_clearing_just_before_the_epilog_leaves_what_was_copied_as_a_lower_bound():
-    bench = Bench(Load(1, 4, 50), Load(5, 4.5, 100)).watch(8)
-    bench.cleared = 10
-    gpu = bench.gpu(10)
-    assert (gpu.totals.busy_ms, gpu.totals.notes) == (4000 * 0.5 + 3000, {"truncated"})
+def test_a_clearing_just_before_the_epilog_costs_only_the_time_since_the_last_look():
+    bench = Bench(Load(1, 4, 50), Load(5, 94.5, 20)).watch(98)
+    bench.cleared = 100
+    totals = bench.gpu(100).totals
+    assert (totals.busy_ms, totals.measured_ms) == (4000 * 0.5 + 93_000 * 0.2, 100_000)
+    assert totals.notes == {"truncated"}
 
 
 def test_after_a_clearing_that_the_watcher_missed_only_its_samples_count():
@@ -220,7 +222,7 @@ def test_a_process_hidden_behind_a_finished_one_with_its_pid_counts_in_full_when
         return now._replace(processes=shown, incomplete=True) if 100 in now.running else now
 
     bench.snapshot = hiding
-    assert bench.watch(36).run.record(INTERIM).gpus[0].notes == {"truncated"}
+    assert bench.watch(36).run.record(INTERIM).gpus[0].notes == {"sampled", "truncated"}
     totals = bench.watch(50).gpu(50).totals
     assert (totals.busy_ms, totals.notes) == (40_000, set())
 
@@ -236,3 +238,54 @@ def test_thirty_days_take_no_more_room_than_one_and_lose_no_time():
     assert len(month.known_ms) <= 4 * POINTS >= len(days(1).known_ms)
     assert (sum(month.known_ms), sum(month.percent_ms)) == (30 * 86_400_000, 25 * 30 * 86_400_000)
     assert month.activity(START).utilization == (25,) * POINTS
+
+
+def bursting(bench, seconds, *, energy=True, history=False):
+    """One process works for 0.3 s in every 7.3, and no spot sample catches it."""
+
+    def work(at):
+        return at // 7.3 * 0.3 + min(0.3, at % 7.3)
+
+    for at in range(2, seconds + 1, 2):
+        bench.now = at
+        joules = 100 * (at + 1) + 300 * work(at)
+        now = bench.snapshot()._replace(energy_millijoules=round(1000 * joules) if energy else None)
+        gauge = Gauge(0, 1000, {100: 1000}, 50 * (work(at) - work(at - 2)) if history else None)
+        bench.run = bench.run.follow({now.identity.uuid: Look(now, gauge)}, {})
+    return bench.run.record(INTERIM).gpus[0].activity
+
+
+@pytest.mark.parametrize("witness", [{}, {"energy": False, "history": True}, {"energy": False}], ids=str)
+def test_bursts_between_spot_samples_are_not_idleness(witness):
+    assert bursting(Bench(Load(0.5, 999, 4)), 200, **witness).longest_idle_seconds < 8
+
+
+def test_a_process_that_holds_memory_at_a_level_draw_is_idle():
+    assert Bench(Load(0.5, 999, 0)).watch(200).run.record(INTERIM).gpus[0].activity.idle_seconds == 200
+
+
+def test_a_card_that_is_stuck_at_100_percent_with_no_process_and_at_rest_is_idle():
+    bench = Bench()
+    for bench.now in range(2, 101, 2):
+        look = Look(bench.snapshot(), Gauge(100, 0, {}, 100))
+        bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
+    gpu = bench.gpu(100)
+    assert (gpu.totals.utilization, gpu.activity.idle_seconds, gpu.totals.notes) == (0, 100, set())
+
+
+def test_a_look_from_before_a_shard_jobs_prolog_is_not_a_reset():
+    bench = Bench(Load(-50, 200, 70, owner=NEIGHBOUR), Load(1, 98, 10), divisions=4)
+    bench.now = -0.5
+    stale = Look(bench.snapshot(), Gauge(70, 1000, {100: 1000}))
+    bench.run, bench.now = bench.run.follow({stale.snapshot.identity.uuid: stale}, {}), 0
+    totals = bench.watch(100).gpu(100, shards=1).totals
+    assert (totals.busy_ms, totals.notes) == (9800, {"shared"})
+
+
+def test_with_over_32_processes_at_once_the_samples_give_the_use():
+    bench = Bench(*(Load(0.5, 99.4, 0, 100) for _ in range(100)))
+    for bench.now in range(2, 99, 2):
+        look = Look(bench.snapshot(), Gauge(90, 10_000, dict.fromkeys(bench.living(), 100), 90))
+        bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
+    totals = bench.gpu(100).totals
+    assert (totals.utilization, totals.notes) == (90, {"many_processes", "sampled"})

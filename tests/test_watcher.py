@@ -51,7 +51,9 @@ def looked(node, job_id=1234, place=0, times=2):
 
 def burst(driver, first, count, gpu=0):
     for pid in range(ABSENT + first, ABSENT + first + count):
-        driver.add_process(gpu, pid=pid, start_us=10**15 + pid * 10_000, milliseconds=10, utilization=50)
+        driver.add_process(
+            gpu, pid=pid, start_us=10**15 + pid * 10_000, milliseconds=10, utilization=50, peak_memory_mib=1
+        )
 
 
 def kill(node, number=signal.SIGKILL):
@@ -287,3 +289,32 @@ def test_by_hand_it_says_why_there_is_nothing_to_do(node):
     node.configure()
     done = node.run("gpu-accounting-watcher")
     assert done.returncode == 3 and "without watch = yes" in done.stderr
+
+
+def test_it_leaves_if_a_gpu_was_lost_before_it_started_and_the_doctor_says_that_none_runs(node):
+    node.fit(Gpu(), Gpu()).lose(1)  # opening it gives only "Unknown Error"
+    node.hook("prolog")
+    wait_until(lambda: "a GPU is lost" in node.log() and not watchers(node), "the watcher to let go")
+
+    def said():
+        return node.run("gpu-accounting", "doctor", "--only", "watcher").stdout
+
+    wait_until(lambda: "no watcher runs" in said(), "the doctor to notice")
+    node.driver.heal()
+    node.hook("prolog", 2, "1")
+    looked(node, 2)
+    os.utime(Path(node.spool.directory, "watched"), (1, 1))
+    assert "no watcher runs" not in said()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it has to become other users")
+def test_a_checkpoint_can_be_read_by_the_jobs_user_alone_and_changed_by_none(node):
+    node.fit(Gpu())
+    node.hook("prolog", SLURM_JOB_UID=61500)
+    looked(node)
+    [path] = node.directory.glob("run/checkpoints/lab.*")
+
+    def may(uid, test):
+        return not subprocess.run(["test", test, path.name], cwd=path.parent, user=uid, group=uid).returncode
+
+    assert [may(61500, "-r"), may(61500, "-w"), may(61501, "-r")] == [True, False, False]

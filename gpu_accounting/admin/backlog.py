@@ -49,9 +49,7 @@ def flush(config: Config, retry: bool, warn: Callable[[str], None]) -> list[Outc
         for warning in attempt.warnings:
             warn(warning)
         if attempt.dropped:
-            warn(
-                f"{attempt.dropped} set-aside records are dropped for want of room; the log names them"
-            )
+            warn(f"{attempt.dropped} set-aside records are dropped for want of room; the log names them")
     if failure:
         raise failure
     return outcomes

@@ -51,6 +51,22 @@ def may_be_of_run(process: Process, start: float) -> bool:
     return process.start_us >= start * 1_000_000 and not began_in_run(process, start)
 
 
+def straddles_start(process: Process, start: float) -> bool:
+    """It began before the run and lived on in it."""
+    return not began_in_run(process, start) and process.end_us > (start + 1) * 1_000_000
+
+
+def may_be_by_a_slow_clock(process: Process, start: float) -> bool:
+    """It is an earlier job's, or else the run's own and timed by a clock that was behind."""
+    return straddles_start(process, start) and began_in_run(process, start - SKEW_LIMIT_SECONDS)
+
+
+def after(process: Process, moment_us: int) -> Process:
+    """The part of its life after a moment."""
+    start_us = max(process.start_us, moment_us)
+    return process._replace(start_us=start_us, milliseconds=max(0, process.end_us - start_us) // 1000)
+
+
 def alive_ms(processes: Iterable[Process]) -> int:
     return alive_us(processes) // 1000
 
@@ -90,7 +106,8 @@ def rounding_ms(processes: Iterable[Process]) -> float:
 
 
 def most_at_once(processes: Iterable[Process]) -> int:
-    return _highest_sum((process, 1) for process in processes)
+    """Lifetimes are whole milliseconds, so a process can seem to overlap the next by one."""
+    return _highest_sum((p._replace(milliseconds=max(0, p.milliseconds - 1)), 1) for p in processes)
 
 
 def _highest_sum(amounts: Iterable[tuple[Process, int]]) -> int:

@@ -31,11 +31,9 @@ def occupies(process: Process) -> bool:
     return bool(arithmetic.utilization_of(process)) or not is_small
 
 
-def restarted_since(start: float, booted_at: float | None, processes: Sequence[Process]) -> bool:
-    """A record from before the boot shows that the uptime is a container's, and not the node's."""
-    if booted_at is None or booted_at <= start + 1:
-        return False
-    return all(process.start_us >= booted_at * 1_000_000 for process in processes)
+def is_a_user(process: Process) -> bool:
+    """Whether it was more than a glance at the GPU, such as the tool that cleared its records."""
+    return occupies(process) or process.milliseconds >= 1000
 
 
 def missing_before_us(gpu: GpuRecord) -> int | None:
@@ -71,7 +69,7 @@ def of_processes(
     if missing_before is None or not stretch_ms or not whole.in_doubt or stretch_ms >= held_ms:
         return whole
     span_ms = held_ms - stretch_ms
-    parts = [_after(process, missing_before) for process in processes]
+    parts = [arithmetic.after(process, missing_before) for process in processes]
     busy_ms = arithmetic.busy_ms(parts, span_ms) or 0
     # A process that began earlier has its mean utilisation here, though all of its work may lie here.
     most_busy_ms = sum(
@@ -86,8 +84,3 @@ def of_processes(
 
 def _use(measured_ms: int, busy_ms: int, rounding_ms: int) -> Use:
     return Use(measured_ms, busy_ms, min(measured_ms, busy_ms + rounding_ms))
-
-
-def _after(process: Process, moment_us: int) -> Process:
-    start_us = max(process.start_us, moment_us)
-    return process._replace(start_us=start_us, milliseconds=max(0, process.end_us - start_us) // 1000)

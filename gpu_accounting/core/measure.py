@@ -11,15 +11,18 @@ from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage, Totals, add
 _HOOKS_MS = 5000
 
 
-def measure_node(record: Record, run: Run, clock_offset: float | None = 0) -> NodeUsage:
-    """`clock_offset` is how far the node's clock is ahead of Slurm's; None if that is not known."""
+def measure_node(record: Record, run: Run, clock_offset: float = 0) -> NodeUsage:
+    """`clock_offset` is how far the node's clock is ahead of Slurm's, as far as that is known."""
     held_ms = run.held_ms(record.node)
-    began = record.prolog_at or run.start + (clock_offset or 0)
+    start = run.start + clock_offset
+    began = record.prolog_at or start
     to_the_end = record.kind == FINAL
+    if run.end and run.last.state != "COMPLETED":
+        record = record._replace(gpus=tuple(_unless_rebooted(gpu, start) for gpu in record.gpus))
     gpus = tuple(
         _shared_gpu(gpu, _fraction(record, run), held_ms, to_the_end)
         if _is_shared(gpu, record, run)
-        else measure_gpu(_since(gpu, run.start, clock_offset), held_ms, began, to_the_end=to_the_end)
+        else measure_gpu(_since(gpu, start), held_ms, began, to_the_end=to_the_end)
         for gpu in record.gpus
     )
     if record.kind == NODE_LOST:
@@ -85,21 +88,21 @@ def measure_gpu(
     )
 
 
-def _since(gpu: GpuRecord, start: float, clock_offset: float | None) -> GpuRecord:
+def _unless_rebooted(gpu: GpuRecord, start: float) -> GpuRecord:
+    """With no Prolog's note to tell of it, what ran since the node came back would pass for the run's."""
+    if gpu.booted_at is None or gpu.booted_at <= start + 1:
+        return gpu
+    return gpu._replace(processes=None, notes=gpu.notes - {notes.NO_EVIDENCE} | {notes.REBOOTED})
+
+
+def _since(gpu: GpuRecord, start: float) -> GpuRecord:
     """Leave out the processes from before the run, where the node did not know when that began."""
     if not gpu.unfiltered or gpu.processes is None:
         return gpu
-    start += clock_offset or 0
     listed = gpu.processes
-    if evidence.restarted_since(start, gpu.booted_at, listed):
-        return gpu._replace(processes=None, notes=gpu.notes | {notes.REBOOTED})
     own = tuple(process for process in listed if arithmetic.began_in_run(process, start))
-    outlasting = [
-        process for process in listed if process not in own and process.end_us > (start + 1) * 1_000_000
-    ]
-    if clock_offset is None and any(
-        arithmetic.began_in_run(process, start - arithmetic.SKEW_LIMIT_SECONDS) for process in outlasting
-    ):  # it is somebody else's, or else the run's own by a clock that is behind
+    outlasting = [process for process in listed if arithmetic.straddles_start(process, start)]
+    if any(arithmetic.may_be_by_a_slow_clock(one, start) and evidence.occupies(one) for one in outlasting):
         return gpu._replace(processes=None, notes=gpu.notes | {notes.SHARED})
     if any(map(evidence.occupies, outlasting)):
         gpu = gpu._replace(notes=gpu.notes | {notes.SHARED})

@@ -102,7 +102,7 @@ class GpuRecord(NamedTuple):
     unconstrained: bool = False
     # Processes that ended before this moment may be missing.
     missing_before_us: int | None = None
-    # When the node started, in a record that is `unfiltered`.
+    # When the node started, where no Prolog has run since.
     booted_at: int | None = None
 
 

@@ -14,7 +14,7 @@ NEVER_RESTING = 0.5
 # Shares of the range from idle draw to the limit.
 _CLOSE = 0.04
 _FAR = 0.12
-_AWAKE = 0.4  # what a process that holds a context can cost without working
+_AWAKE = 0.3  # what a process that holds a context can cost without working
 _LEAST_MARGIN_WATTS = 3
 _COOLING_SECONDS = 30  # a card draws far more than its idle power for a while after a process
 TICK_SECONDS = 0.2  # the counter moves in steps, and is not read at the very moment of the snapshot

@@ -126,7 +126,10 @@ class Layout:
         for number in gres_indexes:
             answers = [self._place_one(number, guess, order) for guess, order in guesses]
             if self.is_unconstrained and len(set(gres_indexes)) < len(cards):
-                answers = [_as_cuda_counts(number, guess, one) for (guess, _), one in zip(guesses, answers)]
+                answers = [
+                    _as_cuda_counts(number, guess, order, one)
+                    for (guess, order), one in zip(guesses, answers)
+                ]
             if len({answer.index for answer in answers}) > 1:
                 answers = [Placement(None, "it depends on a lost GPU, or on what AutoDetect=full chose")]
             placements.append(answers[0])
@@ -242,22 +245,26 @@ class Layout:
         return each + (position >= size - spare) or None  # the last devices get the remainder
 
 
-def _as_cuda_counts(number: int, cards: Sequence[Card], by_file: Placement) -> Placement:
+def _as_cuda_counts(
+    number: int, cards: Sequence[Card], minors: list[int | None] | None, by_file: Placement
+) -> Placement:
     """With nothing to tie a job to its device file, it gets the GPU that has this number in CUDA.
 
     CUDA counts the fastest model first, taken here as that with the highest power limit. But a job can ask
     for another order, so the answer stands only where that is the model which Slurm meant.
     """
-    limits = {card.name: card.power_limit_watts for card in cards if card.name is not None}
+    limits = {card.name: card.power_limit_watts or 0 for card in cards if card.name is not None}
     if by_file.index is None or len(limits) < 2 or any(card.mig for card in cards):
         return by_file
-    if None not in limits.values() and len(set(limits.values())) == len(limits):
-        order = sorted(cards, key=lambda card: (-(limits.get(card.name or "") or 0), card.index))
-        meant = next(card for card in cards if card.index == by_file.index)
-        if number < len(order) and order[number].name == meant.name:
-            taken = order[number].index
-            return by_file if taken == by_file.index else Placement(taken, "CUDA counts this GPU so")
-    return Placement(None, "devices are not constrained, and CUDA may give that number to another model")
+    in_slurm = {card.name for card in cards if card.minor in (minors or ())}
+    order = sorted(
+        cards, key=lambda card: (-limits.get(card.name or "", 0), card.name not in in_slurm, card.index)
+    )
+    meant = next(card for card in cards if card.index == by_file.index)
+    is_clear = len({limits.get(name or "") for name in in_slurm}) == len(in_slurm)
+    if not is_clear or number >= len(order) or order[number].name != meant.name:
+        return Placement(None, "devices are not constrained, and CUDA may give that number to another model")
+    return by_file if order[number] == meant else Placement(order[number].index, "CUDA counts this GPU so")
 
 
 def _merge(counts: dict[str, int], lines: list[slurmconf.Resource], detected: bool) -> list[_Device]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_accounting.core import evidence, notes
+from gpu_accounting.core import arithmetic, evidence, notes
 from gpu_accounting.core.arithmetic import began_in_run, known_max, may_be_of_run
 from gpu_accounting.core.record import DRIVER_KEEPS, GpuRecord, Identity, Process
 from gpu_accounting.node import energy
@@ -41,12 +41,13 @@ class _Unknown(Exception):
     """The run's processes cannot be told. The argument is the note that says why."""
 
 
-def harvest_all(gpus: Sequence[Readings], start: float | None) -> list[GpuRecord]:
+def harvest_all(gpus: Sequence[Readings], start: float | None, *, has_ended: bool = True) -> list[GpuRecord]:
     """The records of a run's GPUs on one node. `start` is the run's, by this node's clock, if it is known."""
     records = [harvest(*readings, start) for readings in gpus]
-    # A finished record on any of them shows that nobody cleared at the run's end.
+    # A finished record on any of them shows that nobody cleared at the run's end. Until then, any will do.
     kept_beside = any(
-        record.processes is not None and any(map(evidence.occupies, readings.now.finished))
+        record.processes is not None
+        and any(map(evidence.is_a_user, readings.now.finished if has_ended else record.processes))
         for readings, record in zip(gpus, records)
     )
     if not kept_beside or any(notes.CLEARED in record.notes for record in records):
@@ -81,7 +82,7 @@ def harvest(
         divisions=prolog.divisions if prolog and now.divisions is None else now.divisions,
         unfiltered=unfiltered,
         unconstrained=now.unconstrained,
-        booted_at=_booted_at(now) if unfiltered else None,
+        booted_at=None if prolog else _booted_at(now),
     )
     try:
         found = _processes(readings, start)
@@ -129,10 +130,8 @@ def _was_occupied(readings: Readings, start: float | None) -> bool:
             and evidence.occupies(process)
             for process in now.processes or ()
         )
-    return start is not None and any(
-        not began_in_run(process, start) and process.end_us > (start + 1) * _SECOND_US
-        for process in filter(evidence.occupies, now.processes or ())
-    )
+    occupying = filter(evidence.occupies, now.processes or ())
+    return start is not None and any(arithmetic.straddles_start(process, start) for process in occupying)
 
 
 def _processes(readings: Readings, start: float | None) -> _Found:
@@ -142,8 +141,6 @@ def _processes(readings: Readings, start: float | None) -> _Found:
         raise _Unknown(notes.CLEARED)
     if now.processes is None:
         raise _Unknown
-    if not prolog and start is not None and evidence.restarted_since(start, _booted_at(now), now.processes):
-        raise _Unknown(notes.REBOOTED)
     if now.switched_on or (prolog and (prolog.mode_refused or notes.ACCOUNTING_OFF in prolog.notes)):
         raise _Unknown(notes.ACCOUNTING_OFF)
     if now.unaccounted - (prolog.unaccounted if prolog else frozenset()):
@@ -157,6 +154,8 @@ def _processes(readings: Readings, start: float | None) -> _Found:
         own = [process for process in new if process.start_us >= prolog.at * _SECOND_US]
     elif prolog is None and start is not None:
         own = [process for process in new if began_in_run(process, start)]
+        if any(arithmetic.may_be_by_a_slow_clock(one, start) and evidence.occupies(one) for one in new):
+            raise _Unknown(notes.SHARED)
         if any(may_be_of_run(process, start) for process in new):
             missing_before_us.append(round((start + 1) * _SECOND_US))
     if (now.mps_servers | (prolog.mps_servers if prolog else frozenset())) - {process.pid for process in own}:
@@ -226,7 +225,10 @@ def _check_against_energy(readings: Readings, found: _Found) -> None:
     before = readings.before
     if before is None or before.unaccounted:
         return
-    since = _new_since(before, now, is_prolog=False)
+    since = [
+        arithmetic.after(process, round(before.at * _SECOND_US)) if process.pid in before.running else process
+        for process in _new_since(before, now, is_prolog=False)
+    ]
     evicted_until_us = found.missing_before_us if found.truncated else None
     if len(now.finished) >= DRIVER_KEEPS and len(since) >= DRIVER_KEEPS:
         evicted_until_us = known_max([evicted_until_us, min(process.end_us for process in now.finished)])
@@ -244,6 +246,6 @@ def _check_against_energy(readings: Readings, found: _Found) -> None:
 def _has_evidence(readings: Readings, found: _Found) -> bool:
     """Whether something shows that the records tell the whole story."""
     now, prolog, previous = readings
-    if found.records_were_kept or any(map(evidence.occupies, found.own)):
+    if found.records_were_kept or any(map(evidence.is_a_user, found.own)):
         return True
     return prolog is not None and energy.shows_idle(prolog, now, previous)

@@ -18,7 +18,7 @@ from gpu_accounting.node.watch.run import WatchedRun
 def gpus_so_far(job_id: int, start: float, snapshots: Sequence[Snapshot]) -> tuple[GpuRecord, ...]:
     """What an Epilog would record of these GPUs now. It changes nothing, and needs no privilege."""
     runs = [run for run in checkpoints.published(job_id) if run.began >= start - SKEW_LIMIT_SECONDS]
-    unwatched = harvest_all([Readings(now) for now in snapshots], start)
+    unwatched = harvest_all([Readings(now) for now in snapshots], start, has_ended=False)
     return tuple(
         _watched(runs, now) or gpu._replace(notes=gpu.notes - {notes.NO_PROLOG})
         for now, gpu in zip(snapshots, unwatched)

@@ -111,23 +111,24 @@ class Database:
             return {}
         listed = ", ".join(f"'{name}'" for name in names)
         return {
-            row.Variable_name: row.Value for row in self.execute(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({listed})")
+            row.Variable_name: row.Value
+            for row in self.execute(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({listed})")
         }
 
     def uptime_seconds(self) -> int:
         return int(self.execute("SHOW GLOBAL STATUS LIKE 'Uptime'").one().Value) if self.is_mysql else 0
 
     @contextlib.contextmanager
-    def turn(self, name: str) -> Iterator[bool]:
+    def turn(self, name: str) -> Iterator[None]:
         """Queue behind our other writers on a named lock, which slurmdbd never waits for.
 
-        It only saves retries, since every write compares and sets. False: the server has no such locks.
+        It only saves retries, since every write compares and sets. So a server may refuse it.
         """
         if not self.is_mysql or not self._lock(name):
-            yield False
+            yield
             return
         try:
-            yield True
+            yield
         finally:
             with contextlib.suppress(SourceError):  # a lost connection has released it
                 self.execute(sa.select(sa.func.release_lock(name)))

@@ -100,7 +100,7 @@ class Delivery:
 
     def deliver_to(self, table: JobTable, run: Run, record: Record) -> bool:
         # On a collecting host the record may be of any node, whose clock cannot be asked.
-        node = measure_node(record, run, None if self._config.forward_dir else self._clock_offset)
+        node = measure_node(record, run, 0 if self._config.forward_dir else self._clock_offset)
         newer_ledger = None
         try:
             ledger = self.ledger
@@ -138,7 +138,7 @@ class Delivery:
         ledger.interims.put(run, record, node, taken)
         return True
 
-    def turn(self, run: Run) -> contextlib.AbstractContextManager[bool]:
+    def turn(self, run: Run) -> contextlib.AbstractContextManager[None]:
         # Lock names are server-wide, and MySQL allows 64 characters.
         cluster = hashlib.sha256(run.last.cluster.encode()).hexdigest()[:16]
         return self._database.turn(f"gpu_accounting.{cluster}.{run.last.key}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -111,10 +110,6 @@ class Health:
 
     def hazard(self, config: Config) -> hazards.Hazard | None:
         return hazards.find(self._database, config)
-
-    def has_named_locks(self) -> bool:
-        with self._database.turn(f"gpu_accounting.doctor.{os.urandom(8).hex()}") as locked:
-            return locked
 
     def ledger_versions(self) -> tuple[int, int]:
         """The ledger's, or 0 if none is in sight, and this release's. Raises NewerFormatError if later."""

@@ -162,10 +162,10 @@ class Ledger:
 
     def _add(self, run: Run, node: NodeUsage) -> bool:
         entry = self._entry(run)
-        if entry and notes.LEGACY in entry.usage.reported.notes:  # they may be of this very node
-            self._empty(entry.run_id)
-            entry = entry._replace(usage=Usage())
         before = entry.usage if entry else Usage()
+        if entry and notes.LEGACY in before.reported.notes:  # they may be of this very node
+            self._empty(entry.run_id)
+            before = Usage()
         if entry:
             query = self._select(nodes).where(nodes.c.run_id == entry.run_id, nodes.c.node == node.node)
             old = self._database.execute(query).first()

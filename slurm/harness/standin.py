@@ -175,7 +175,7 @@ class StandIn:
             state.accounting = on
             if not on:
                 for process in state.live[: state.live_count]:
-                    process.recorded = False
+                    process.recorded = process.recorded and process.kind == layout.ENDED
 
     def clear(self, gpu: int) -> None:
         """Drop the finished records, as `nvidia-smi -caa` does."""

@@ -1,4 +1,4 @@
-"""A node's made-up history around one run, with the truth about it. Times are seconds from the run's start."""
+"""A node's made-up history around one run, and its truth. Times are seconds from the run's start."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ NEVER = float("inf")
 
 @dataclass
 class Worker:
-    """A process. It keeps the GPU busy for the share `rate` of the time from `works_from` to `works_until`."""
+    """A process. From `works_from` to `works_until` it keeps the GPU busy for the share `rate`."""
 
     pid: int
     begins: float
@@ -69,7 +69,12 @@ class Card:
         """The joules so far, the watts, the busy seconds so far, and the share of time that is busy."""
         place = max(0, bisect_right(self._times, at) - 1)
         joules, watts, work, rate = self._steps[place]
-        return joules + watts * (at - self._times[place]), watts, work + rate * (at - self._times[place]), rate
+        return (
+            joules + watts * (at - self._times[place]),
+            watts,
+            work + rate * (at - self._times[place]),
+            rate,
+        )
 
     def kill(self, at, until=NEVER):
         """End what lives at that moment, and let nothing start before `until`."""
@@ -215,7 +220,9 @@ def _clock_stepped(chance, history, card, at):
 def _left_over(chance, history, card, at):
     """An earlier job's process works on, until the run's own begin."""
     works_until = min([at, *(one.begins for one in card.own)])
-    card.workers.append(Worker(99, -6000, chance.choice([at, NEVER]), chance.random(), -6000, works_until, False))
+    card.workers.append(
+        Worker(99, -6000, chance.choice([at, NEVER]), chance.random(), -6000, works_until, False)
+    )
     card.workers[-1].ends = min(card.workers[-1].ends, 2 * history.seconds, card.lost_at, card.reset_at)
     card.workers[-1].works_from = -1
 

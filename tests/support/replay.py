@@ -121,7 +121,9 @@ class Watch:
             if at >= history.reboot_at or not any(first <= at < last for first, last in history.watched):
                 since = None
                 continue
-            looks = {f"GPU-{place}": self.driver.look(place, at, since) for place in range(len(history.cards))}
+            looks = {
+                f"GPU-{place}": self.driver.look(place, at, since) for place in range(len(history.cards))
+            }
             owners = {
                 pid: (Owner(self.job.job_id if worker.is_own else 1, step="0"), 1000)
                 for card in history.cards

@@ -68,6 +68,7 @@ class Bench:
             frozenset(() if self.note else living),
             mps_servers=frozenset(pid for pid, load in living.items() if load.mps_server),
             energy_millijoules=None if self.note == "mig" else round(100_000 * (self.now + 1)),
+            power_watts=100,
             divisions=self.divisions,
             notes=frozenset([self.note] if self.note else []),
         )

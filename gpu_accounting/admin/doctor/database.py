@@ -171,14 +171,11 @@ def isolation(host: Host) -> Results:
 
     health = _server(host)
     hazard = health.hazard(host.config)
-    locks = "" if health.has_named_locks() else "; the server refuses GET_LOCK, so clashing nodes try again"
     if hazard is None:
-        yield ok(
-            f"innodb_snapshot_isolation is off and there is no Galera: comments are written at once{locks}"
-        )
+        yield ok("innodb_snapshot_isolation is off and there is no Galera: comments are written at once")
         return
     if host.config.format == "none" and hazard is Hazard.GALERA:
-        yield ok(f"{hazard.value}, and with format = none we write to no table of Slurm's{locks}")
+        yield ok(f"{hazard.value}, and with format = none we write to no table of Slurm's")
         return
     remedy = {
         Hazard.ISOLATION: guide.ISOLATION_REMEDY,
@@ -193,9 +190,9 @@ def isolation(host: Host) -> Results:
     if endless:
         yield critical(f"{found}, and that wait cannot end: {wait}", f"mend that, or else: {remedy}")
     elif hazard is Hazard.GALERA:  # nothing is amiss, and nothing would mend it
-        yield ok(f"{found}: {wait}{locks}")
+        yield ok(f"{found}: {wait}")
     else:
-        yield warning(f"{found}: {wait}{locks}", remedy)
+        yield warning(f"{found}: {wait}", remedy)
 
 
 def _wait(host: Host, cluster: str) -> tuple[bool, str]:

@@ -94,7 +94,9 @@ class Track(NamedTuple):
         figures = tally.figures()
         processes: Sequence[Process] | None = census.processes() if listing else census.charged
         if processes and len(processes) == tally.count and figures.busy_ms is not None:
-            figures = figures._replace(busy_ms=arithmetic.busy_ms(processes, arithmetic.alive_ms(processes)))
+            # The tally cannot place a process that it met only after a later one.
+            whole = arithmetic.figures(processes, arithmetic.alive_ms(processes), None)
+            figures = figures._replace(busy_ms=whole.busy_ms, doubt_ms=whole.doubt_ms)
         found = {*(base.notes - _VERDICTS - {notes.TRUNCATED}), *census.notes}
         if not tally.count:
             found |= base.notes & _SPOILT  # the Epilog can also tell by the power drawn
