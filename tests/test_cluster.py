@@ -5,7 +5,7 @@ import time
 
 import pytest
 from harness.cluster import Cluster
-from harness.standin import loads
+from harness.standin import DEFAULT_DRIVER, StandIn, captured, loads
 
 from .support.host import wait_until
 from .support.jobs import drained, report, reported
@@ -175,12 +175,33 @@ def test_a_node_with_two_gpu_types(cluster, kind, name):
     assert [(gpu["name"], gpu["busy_seconds"]) for gpu in run["gpus"]] == [(name, 0.7)]
 
 
-def test_gpus_of_a_mixed_node_that_slurm_keeps_from_the_hooks_are_not_called_idle(cluster):
-    [run] = reported(cluster, cluster.sbatch("--gres=gpu:4", "-w", "n2", script=load(70, options="--all")))
-    told = len(run["gpus"])
-    assert (run["gpu_count"], run["notes"]) == (4, ["missing_gpus"] * (told < 4))
-    assert run["measured_gpu_seconds"] == told * run["elapsed_seconds"]
-    assert [gpu["busy_seconds"] for gpu in run["gpus"]] == [0.7] * told
+def test_every_gpu_is_recorded_on_a_node_with_two_types(cluster):
+    job = cluster.sbatch("--nodelist=n2", "--gres=gpu:a100:1,gpu:t4:1", script=load(95))
+    [run] = reported(cluster, job)
+    check(cluster, run, cluster.output(job))
+    used = {gpu["name"]: gpu["process_count"] for gpu in run["gpus"]}
+    assert (used, run["notes"]) == ({"NVIDIA A100-SXM4-40GB": 1, "Tesla T4": 0}, [])
+
+
+@pytest.mark.parametrize(("model", "peak_mib"), [("H100", 14_410), ("H200", 14_410), ("L40S", None)])
+def test_a_job_has_the_right_figures_on_cards_that_behave_as_real_ones_were_seen_to(cluster, model, peak_mib):
+    before = cluster.standin("n1")
+    cards = [captured(model, minor=gpu.minor, accounting=True) for gpu in before.gpus]
+    driver = StandIn(before.state_dir, cards)
+    try:
+        for index in range(len(cards)):  # an earlier job's record, which has outlived the mode
+            driver.add_process(index, pid=1, milliseconds=3_600_000, utilization=97, peak_memory_mib=30_000)
+            driver.reset(index)
+        job = cluster.sbatch("--nodelist=n1", "--gres=gpu:2", script=load(71, seconds=2, memory=14_410))
+        [run] = reported(cluster, job)
+    finally:
+        StandIn(before.state_dir, before.gpus)
+    used, unused = run["gpus"]
+    assert (used["busy_seconds"], used["peak_memory_mib"], used["process_count"]) == (1.42, peak_mib, 1)
+    assert (unused["utilization"], unused["process_count"]) == (0, 0)
+    assert (run["measured_gpu_seconds"], used["driver_version"]) == (run["gpu_seconds"], DEFAULT_DRIVER)
+    assert used["energy_joules"] - unused["energy_joules"] == pytest.approx(cards[0].joules(0, 1.42), rel=0.1)
+    assert "count anyone's work" in " ".join(cluster.run("ctl", f"gpu-report --job {job}").stdout.split())
 
 
 def test_a_cancelled_job(cluster):

@@ -135,7 +135,7 @@ def test_a_pid_namespace_is_critical_with_a_driver_that_hides(doctor, version, f
 
 def test_a_mode_that_a_hook_could_not_switch_on_is_critical(doctor):
     doctor.host.fit(Gpu(), Gpu()).fail("nvmlDeviceSetAccountingMode", 3)
-    doctor.host.hook("prolog")
+    doctor.host.hook("prolog", front=BIN / "gpu-accounting-hook")
     doctor.finds("accounting", "critical", "cannot be switched on", "nvidia-smi -i 0 -am 1")
 
 

@@ -9,19 +9,16 @@ import pytest
 from harness.cluster import NODES
 
 from .support.release import SLURM
-from .support.soak import FAULTS, Soak, cluster_for
+from .support.soak import CLASH, FAULTS, Soak, cluster_for
 from .support.soak_audit import Audit
 
 pytestmark = pytest.mark.xdist_group("soak")
 
 JOBS = int(os.environ.get("SOAK_JOBS", "60"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
-ISOLATION = os.environ.get("SOAK_ISOLATION", "OFF")  # as Slurm's manual requires
+ISOLATION = os.environ.get("SOAK_ISOLATION", "ON")  # MariaDB's default, under which comments must wait
 CONTROL = os.environ.get("SOAK_CONTROL") == "1"
 WATCH = os.environ.get("SOAK_WATCH") == "1"
-
-# What slurmdbd is told when it meets another writer: a changed row, a lock wait timeout, a deadlock.
-CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +77,10 @@ def test_every_job_ran_and_every_fault_struck(soak, audit):
 def test_no_record_is_lost_or_set_aside(audit):
     assert audit.lost == []
     assert audit.aside == []
+
+
+def test_every_gpu_run_has_a_record(audit):
+    assert audit.untold == []
 
 
 def test_nothing_is_counted_twice(audit):

@@ -26,6 +26,8 @@ def completed(job: Job, layout: Layout, state: NodeState, config: Config, until:
     if not _must_ask(job, layout, state):
         return job
     indexes = _ask(job, config, min(until, time.monotonic() + _LONGEST_SECONDS))
+    if indexes and not job.devices:
+        state.give_back_turn_to_ask()
     return job._replace(devices=tuple(dict.fromkeys([*map(str, indexes), *job.devices])))
 
 

@@ -40,6 +40,7 @@ class NodeState:
         self._prefix = f"{files.safe_name(job.cluster)}.{files.safe_name(job.node)}."
         # A reboot ends every run and empties the driver, so nothing from before it is believed.
         self._boot = boot_id()
+        self._turn = ""
 
     def prolog(self, job: Job) -> Visit | None:
         visit = self._read(_PROLOGS, str(job.job_id))
@@ -88,8 +89,12 @@ class NodeState:
             path = self._path(_ASKED, str(turn))
             if not os.path.exists(path) or not 0 <= time.time() - os.stat(path).st_mtime < 60:
                 files.write(path, b"")
+                self._turn = path
                 return True
         return False
+
+    def give_back_turn_to_ask(self) -> None:
+        files.remove(self._turn)
 
     def note_stuck_child(self, pid: int, gpus: Iterable[int]) -> None:
         """`gpus` are the NVML indexes of those that it was waiting for."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -18,6 +19,8 @@ COMPLETIONS = "/var/log/harness/completions"
 HOOKS = "/var/log/harness/hooks"
 BY_HAND = "by-hand"
 FAULTS = ("mariadb", "slurmdbd", "slurmctld", "link", "drain")
+# What slurmdbd is told when it meets another writer: a changed row, a lock wait timeout, a deadlock.
+CLASH = re.compile(r".*(?:failed: (?:1020|1205|1213) |[Dd]eadlock).*")
 
 _QUEUED = 30
 _JOBS_PER_FAULT = 50
@@ -50,6 +53,7 @@ def cluster_for(slurm, deb, isolation):
             "JobCompType=jobcomp/filetxt",
             f"JobCompLoc={COMPLETIONS}",
             f"SchedulerParameters={_SCHEDULER}",
+            "MinJobAge=10",  # for which comments wait while snapshot isolation is on
         ],
     )
 
@@ -64,8 +68,8 @@ class Outage(NamedTuple):
 
 class Soak:
     def __init__(self, cluster, seed, jobs, deliver=True, watch=False):
-        self.watch = watch
         """Without `deliver` the hooks only spool until the last job is over: a control for Slurm's losses."""
+        self.watch = watch
         self.cluster = cluster
         self.submissions = soak_jobs.draw(random.Random(seed), jobs)
         self.faults = Counter()
@@ -220,6 +224,8 @@ class Soak:
             f" (SELECT job_db_inx FROM lab_job_table WHERE id_job = {last}); SELECT ROW_COUNT()"
         )
         self.steps_closed = int(closed)
+        held = ["squeue", "--noheader", "--states=all"]
+        wait_until(lambda: not self.cluster.run("ctl", held).stdout, "slurmctld to forget", _STALLED_SECONDS)
         for node in NODES:
             for _ in range(3):  # a detached flush may hold a row's lock
                 done = self.cluster.run(node, ["gpu-accounting", "flush"], check=False, timeout=600)

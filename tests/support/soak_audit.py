@@ -43,6 +43,7 @@ class Stored(NamedTuple):
     notes: set
     gpus: list  # (node, uuid)
     processes: list
+    notes_by_node: dict
 
 
 class Audit:
@@ -94,7 +95,10 @@ class Audit:
                 self.wrong.append(f"{run}: it had no GPU, but has a record")
             return
         self.counts["runs with GPUs"] += 1
-        told = self.told[run]
+        # Where Slurm told a Prolog of no GPU, that has asked, unless it failed to or had asked too often.
+        told = {node: set(hooks) for node, hooks in self.told[run].items()}
+        for node, notes in entries[0].notes_by_node.items() if entries else ():
+            told.setdefault(node, set()).update([] if "no_prolog" in notes else ["prolog_slurmd"])
         printed = [load for load in self.loads[run] if load.node in told]
         self.untold += [f"{run} on {node}" for node in row.nodes if node not in told]
         self.no_energy += [f"{run} on {node}" for node in told if "prolog_slurmd" not in told[node]]
@@ -271,13 +275,16 @@ def _from_comment(comment):
             for node, gpu in gpus
             for pid, start_us, milliseconds, utilization, _, mib in gpu.get("processes", ())
         ],
+        {node: gpu.get("notes", []) for node, gpu in gpus},
     )
 
 
 def _ledger(cluster):
     gpus, processes, runs = defaultdict(list), defaultdict(list), defaultdict(list)
-    for run_id, *gpu in cluster.sql("SELECT run_id, node, uuid FROM gpu_device"):
-        gpus[run_id].append(tuple(gpu))
+    by_node = defaultdict(dict)
+    for run_id, node, uuid, notes in cluster.sql("SELECT run_id, node, uuid, notes FROM gpu_device"):
+        gpus[run_id].append((node, uuid))
+        by_node[run_id][node] = notes.split(",")
     for run_id, node, uuid, *numbers in cluster.sql(
         "SELECT run_id, node, uuid, pid, start_us, milliseconds, utilization, gpu_process.peak_memory_mib"
         " FROM gpu_process JOIN gpu_device USING (run_id, node, place)"
@@ -287,7 +294,9 @@ def _ledger(cluster):
         f"SELECT run_id, id_job, time_start, notes, {', '.join(TOTALS)} FROM gpu_job_usage"
     ):
         totals = {key: None if figure is None else float(figure) for key, figure in zip(TOTALS, figures)}
-        stored = Stored(totals, set(notes.split(",")) - {""}, gpus[run_id], processes[run_id])
+        stored = Stored(
+            totals, set(notes.split(",")) - {""}, gpus[run_id], processes[run_id], by_node[run_id]
+        )
         runs[int(job), int(start)].append(stored)
     return runs
 

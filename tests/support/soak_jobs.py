@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 LONG_SECONDS = 600  # a load that is meant to be killed
 
-# Runs on each node of a job. GPUs are asked for by type: of a mixed set, Slurm tells hooks only some.
+# Runs on each node of a job.
 _TO_FILE = "exec >>/shared/loads/$SLURM_JOB_ID.$SLURMD_NODENAME"
 _ONE_NODE = [("a100", 1)] * 6 + [("t4", 1)] * 5 + [("a100", 2), ("t4", 2)]
 _TWO_NODES = ("--nodes=2", "--ntasks-per-node=1", "--gres=gpu:a100:1")
@@ -43,6 +43,10 @@ def _one_node(dice):
 def _wide(dice):
     count = dice.choice([3, 4])
     return Submission("three or four GPUs", (f"--gres=gpu:a100:{count}",), _work(dice, count))
+
+
+def _two_types(dice):
+    return Submission("two types", ("--gres=gpu:a100:1,gpu:t4:1",), _work(dice, 2))
 
 
 def _two_nodes(dice):
@@ -90,6 +94,7 @@ _WEIGHTS = {
     _shard: 14,
     _two_nodes: 4,
     _wide: 2,
+    _two_types: 2,
     _heterogeneous: 2,
     _requeued: 3,
     _cancelled: 3,

@@ -82,14 +82,15 @@ def watcher(host: Host) -> Results:
     host.need_gpus()
     if not host.need_config().watch:
         raise SkipError("watch = no")
-    if not any(script.ours or script.is_unclear for script in scripts(host.need_slurm(), "Prolog")):
-        yield warning("no Prolog of ours hands it the jobs, so nothing is watched", "gpu-accounting install")
     if runs := checkpoints.left_unwatched(host.config.state_dir):
         yield warning(
             f"no watcher runs, so nothing samples the GPUs of {words.count(runs, 'job')};"
             " it leaves when a GPU is lost, and the next job starts it again",
             f"tail {host.config.state_dir}/gpu-accounting.log; nvidia-smi",
         )
+        return
+    if not any(script.ours or script.is_unclear for script in scripts(host.need_slurm(), "Prolog")):
+        yield warning("no Prolog of ours hands it the jobs, so nothing is watched", "gpu-accounting install")
     otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
     if not host.runs_in_job:
         yield ok("a Prolog starts it when it is needed")

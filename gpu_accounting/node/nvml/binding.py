@@ -63,9 +63,7 @@ def running_processes(handle: Any, name: str, driver: str | None) -> list[tuple[
     else:
         try:
             entries = getattr(pynvml, name)(handle)
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-                raise
+        except pynvml.NVMLLibraryMismatchError:  # not an NVMLError
             entries = _listed(handle, f"{name}_v2", pynvml.c_nvmlProcessInfo_t)  # 535.98 has no other
     return [(entry.pid, mib(entry.usedGpuMemory)) for entry in entries]
 
