@@ -101,7 +101,8 @@ def _add_licences(root: Path, bundled: list[PathDistribution]) -> None:
 
 def _add_documents(root: Path) -> None:
     shutil.copytree(PROJECT / "docs", root / DOCS / "docs")
-    shutil.copy(PROJECT / "README.md", root / DOCS)
+    for name in "README.md", "CHANGELOG.md":
+        shutil.copy(PROJECT / name, root / DOCS)
     # In a process that sees the staged commands and click, and not those of this Python.
     program = "import sys; sys.path += sys.argv[2:]; from packager import manuals; manuals.main(sys.argv[1])"
     run(sys.executable, "-ISB", "-c", program, root, root / SHIPPED, PROJECT)

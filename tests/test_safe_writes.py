@@ -124,7 +124,7 @@ def test_repair_keeps_the_same_rule(unsafe):
 
 def test_the_wait_goes_on_until_slurmdbd_has_restarted_since_isolation_was_on(site):
     def slurmdbd_started(at):
-        site.script("sacctmgr", f"echo BOOT_TIME = {time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(at))}")
+        site.script("sacctmgr", f"echo 'Data since {time.ctime(at)} ({int(at)})'")
 
     site.end(1)
     site.hold(1)

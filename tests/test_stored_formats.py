@@ -11,11 +11,14 @@ from gpu_accounting.formats import styles
 from gpu_accounting.node.owners import Owner
 from gpu_accounting.node.state import NodeState, boot_id
 from gpu_accounting.node.watch import run as runs
+from gpu_accounting.store.database import connect
+from gpu_accounting.store.ledger import Ledger
 
-from .support.samples import gpu, process, record, run
+from .support.samples import START, gpu, identity, process, record, run
 from .support.server import PROJECT
 from .support.slurmdb import FIXTURES
 from .support.watching import JOB, Bench, Load
+from .test_ledger import migrate, run_script, settings
 
 EVERY_FIELD = record(
     gpu(process(80), process(None, pid=101, begins=500, seconds=10, mib=None), unfiltered=True),
@@ -97,3 +100,33 @@ def test_an_epilog_reads_a_prologs_note_of_version_1(tmp_path):
     assert NodeState(str(tmp_path), JOB).prolog(JOB).snapshots == (
         Bench(Load(-9, 5), Load(-9, 99)).prolog._replace(power_watts=None),
     )
+
+
+WITH_EVIDENCE = record(
+    gpu(
+        process(80, begins=400, seconds=600)._replace(exact_utilization=80.5),
+        identity=identity()._replace(driver_version="610.57.04"),
+        notes=frozenset({"truncated"}),
+        unconstrained=True,
+        missing_before_us=(START + 400) * 10**6,
+        booted_at=START - 5000,
+    )
+)
+
+
+def test_a_record_a_comment_and_a_ledger_with_the_evidence_of_release_0_2_open_whole(db):
+    assert records.decode((FIXTURES / "record-v1-evidence.json").read_bytes()) == WITH_EVIDENCE
+    usage = comments.read((FIXTURES / "comment-v1-evidence.txt").read_text())
+    [stored] = usage.nodes[0].gpus
+    assert (stored.identity.driver_version, stored.unconstrained) == ("610.57.04", True)
+    assert (stored.totals.measured_ms, stored.totals.busy_ms, usage.reported.busy_upper_ms) == (
+        600_000,
+        483_000,
+        483_000,
+    )
+
+    run_script(db, (FIXTURES / "ledger-v3.sql").read_text())
+    dba = db.login("dba", "ALL ON *")
+    migrate(db, dba)
+    with connect(settings(db, dba)) as database:
+        assert Ledger.open(database).usage(run()) == usage

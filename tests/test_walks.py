@@ -47,7 +47,7 @@ def test_the_readme_has_the_manuals_commands():
 
 
 def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
-    with Cluster(SLURM, bare=True, mariadb_conf=["loose_innodb_snapshot_isolation = OFF"]) as cluster:
+    with Cluster(SLURM, bare=True, mariadb_conf=["loose_innodb_snapshot_isolation = ON"]) as cluster:
         admin = Admin(cluster, deb)
         admin.follow(steps("README.md"))
         advice = admin.said["ctl", "gpu-accounting install"]

@@ -52,10 +52,11 @@ def remember(hazard: Hazard | None, config: Config) -> None:
 
 def _slurmdbd_started_before(moment: float, config: Config) -> bool:
     try:
-        text = slurm_commands.ask(config, ["sacctmgr", "show", "config"], _ANSWER_SECONDS)
+        text = slurm_commands.ask(config, ["sacctmgr", "show", "stats"], _ANSWER_SECONDS)
     except slurm_commands.NotInstalledError:
         return False
     except SourceError:
         return True  # it cannot be told
-    started = re.search(r"(?m)^BOOT_TIME\s*=\s*(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)", text)
-    return started is not None and time.mktime(time.strptime(started[1], "%Y-%m-%dT%H:%M:%S")) + 1 < moment
+    # Its statistics begin when it starts. Not every release shows that time in its configuration.
+    started = re.search(r"(?m)^Data since .*\((\d+)\)", text)
+    return started is None or int(started[1]) + 1 < moment

@@ -70,6 +70,9 @@ class Admin:
                 list(pool.map(self.type, PLACES[place], itertools.repeat(command)))
 
     def type(self, host, command):
+        if command == "systemctl restart slurmdbd":  # the hosts have no systemd
+            self.cluster.stop("slurmdbd")
+            return self.cluster.start("slurmdbd")
         done = self.cluster.run(host, ["bash", "-eo", "pipefail", "-c", command], check=False)
         assert done.returncode == 0, f"{host}: {command}\n{done.stdout}{done.stderr}"
         self.said[host, command] = done.stdout
