@@ -240,3 +240,13 @@ def test_set_aside_records_stay_up_to_the_limit_and_each_that_goes_is_logged(sit
     assert [line.split()[2:5] for line in site.host.log().splitlines()] == [
         [f"{number}.json", "is", "dropped:"] for number in (0, 1)
     ]
+
+
+def test_a_delivered_record_waits_again_while_a_replay_has_taken_its_rows_start_away(site):
+    key = site.end(1)
+    site.host.flush()
+    site.db.update(key, time_start=0, nodelist="None assigned")
+    assert "no row for this run" in site.host.flush(expect=75).stderr
+    site.db.update(key, time_start=site.now - 1060, nodelist="n1")
+    site.host.flush()
+    assert (site.commented(), len(site.host.spool.entries(DELIVERED))) == ([1], 1)

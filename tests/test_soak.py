@@ -47,7 +47,6 @@ def audit(soak):
         "records never made, since Slurm told neither hook of a GPU": made.untold,
         "records without energy, since Slurm told only the Epilog": made.no_energy,
         "processes of its first second that such a record left out, as truncated": made.doubtful,
-        "records in the ledger whose row Slurm no longer has whole": made.outlived,
         "records set aside": made.aside,
         "records still waiting": [name for names in made.waiting.values() for name in names],
         "nodes taken out of use, other than by hand": soak.drains,

@@ -16,7 +16,7 @@ from gpu_accounting.node.environment import Job
 from gpu_accounting.node.gres import Layout
 from gpu_accounting.node.state import NodeState
 
-_LONGEST_SECONDS = 2
+_LONGEST_SECONDS = 10
 # For jobs that most likely have no GPUs. It bounds what a storm of them costs slurmctld.
 ASKS_A_MINUTE = 30
 

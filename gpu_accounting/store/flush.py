@@ -20,6 +20,7 @@ from gpu_accounting.store.forward import ForwardDirectory
 
 _BUGS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _INTERIM_SECONDS = 3600
+_UNPURGED_SECONDS = 3600  # the shortest PurgeJobAfter
 _KEEP_AT_MOST_SECONDS = 30 * 86400  # for a delivered record of a job that slurmctld never forgets
 
 
@@ -145,6 +146,11 @@ class Flush:
                 return Outcome(entry, ASIDE, f"{error}, after {NO_ROW_DAYS} days")
             if entry.shelf == WAITING:
                 return Outcome(entry, WAITING, str(error))
+            if time.time() - record.epilog_at < _UNPURGED_SECONDS:
+                # slurmctld can send a job's messages again, and the first of them takes the row's start away.
+                with contextlib.suppress(OSError):
+                    self._spool.move(entry, WAITING)
+                return Outcome(Entry(WAITING, entry.name), WAITING, str(error))
             written = False  # Slurm has purged it
         except (NotYetError, StatementError) as error:
             return Outcome(entry, entry.shelf, str(error))

@@ -60,7 +60,6 @@ class Audit:
         self.no_energy = []
         self._watch = soak.watch
         self.doubtful = []
-        self.outlived = []
         self.aside = [f"{node}: {name}" for node in NODES for name in _shelf(cluster, node, "aside")]
         self.waiting = {node: _shelf(cluster, node, "waiting") for node in NODES}
         rows, ledger = _sacct(cluster), _ledger(cluster)
@@ -69,10 +68,11 @@ class Audit:
             if row and row.end:
                 self._check(run, row._replace(gpus=logged.gpus, shards=logged.shards), ledger.pop(run, []))
             else:
-                self._without_row(run, logged, soak.outages, ledger.pop(run, []))
+                self._without_row(run, logged, soak.outages)
+                ledger.pop(run, None)
         self.twice += [f"{run}: the ledger has a run that never was" for run in ledger]
 
-    def _without_row(self, run, logged, outages, entries):
+    def _without_row(self, run, logged, outages):
         """With CommitDelay, slurmdbd acknowledges what it has not committed, which a restart undoes."""
         job, start = run
         exposed = any(
@@ -81,10 +81,7 @@ class Audit:
             for submitted, ended, over in outages
         )
         (self.rolled_back if exposed else self.rows_lost).append(f"{run}: no row, or one with no end")
-        # A row can also be undone after its record was delivered, and then the ledger has that.
-        kept = {node for stored in entries for node, _ in stored.gpus}
-        self.outlived += [f"{run} on {node}" for node in kept]
-        for node in set(self.told[run]) - kept:
+        for node in self.told[run]:
             if not any(name.startswith(f"lab.{job}.") for name in self.waiting[node]):
                 self.lost.append(f"{run}: it has no row, and its record does not wait on {node}")
 
