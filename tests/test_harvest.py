@@ -156,3 +156,8 @@ def test_an_epilog_alone_takes_only_what_cannot_be_the_last_jobs(start, begins, 
     found = harvest(snapshot(END, process(begins=begins, seconds=seconds)), None, None, start)
     [measured] = measure_node(record(found), run()).gpus
     assert (measured.process_count, "truncated" in measured.totals.notes) == (own, doubtful)
+
+
+def test_a_monitor_that_lives_on_shows_nothing_about_clearing():
+    now = snapshot(END, process(0, mib=0), running={100}, energy_millijoules=None)
+    assert harvest(now, snapshot(START), None, START).notes == {"no_evidence"}

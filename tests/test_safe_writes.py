@@ -115,7 +115,8 @@ def test_repair_keeps_the_same_rule(unsafe):
     unsafe.end(1)
     unsafe.hold(1)
     unsafe.host.flush(expect=75)
-    assert unsafe.host.run("gpu-accounting", "repair").returncode == 0
+    done = unsafe.host.run("gpu-accounting", "repair")
+    assert (done.returncode, "1 not rebuilt yet" in done.stderr) == (0, True)
     assert unsafe.commented() == []
     unsafe.hold()
     unsafe.host.run("gpu-accounting", "repair")
@@ -152,6 +153,18 @@ def test_the_detached_flush_outlasts_the_wait_and_asks_ever_less_often():
         now, tries = plan.due, tries + 1
     assert tries < 4000 / 30
     assert plan.again(now, "the database failed")
+
+
+def test_all_held_records_share_the_detached_flushs_next_pass(unsafe, monkeypatch):
+    for job_id in range(1, 9):
+        unsafe.end(job_id)
+    unsafe.hold(*range(1, 9))
+    monkeypatch.setenv("GPU_ACCOUNTING_CONFIG", str(unsafe.host.config))
+    detached = courier.Courier(unsafe.host.spool)
+    detached._plan_arrivals()
+    for plan in list(detached._plans.values()):
+        detached._attempt([plan])
+    assert (len(detached._plans), len({plan.due for plan in detached._plans.values()})) == (8, 1)
 
 
 def test_a_comment_that_slurmctld_overwrites_comes_back_however_long_it_holds_the_job(site):

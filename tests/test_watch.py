@@ -289,3 +289,25 @@ def test_with_over_32_processes_at_once_the_samples_give_the_use():
         bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
     totals = bench.gpu(100).totals
     assert (totals.utilization, totals.notes) == (90, {"many_processes", "sampled"})
+
+
+@pytest.mark.parametrize("hidden", [{"unaccounted": frozenset({6})}, {}], ids=["seen", "by energy"])
+def test_spot_readings_of_work_without_a_record_win_over_an_idle_helpers_record(hidden):
+    bench = Bench(Load(0.5, 999, 0))
+
+    def working():
+        return bench.snapshot()._replace(energy_millijoules=100_000 + 380_000 * bench.now, **hidden)
+
+    for bench.now in range(2, 601, 2):
+        look = Look(working(), Gauge(95, 2000, {100: 1000, 6: 1000}))
+        bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
+    totals = bench.gpu(600, now=working()).totals
+    assert (totals.utilization, totals.notes) == (95, {"sampled", "unrecorded_work"})
+
+
+def test_a_level_draw_alone_is_not_idleness():
+    bench = Bench(Load(0.5, 999, 90))
+    for bench.now in range(2, 101, 2):
+        look = Look(bench.snapshot(), Gauge(None, 1000, {100: 1000}))
+        bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
+    assert bench.run.record(INTERIM).gpus[0].activity.longest_idle_seconds == 0

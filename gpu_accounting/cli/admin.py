@@ -119,6 +119,8 @@ def repair(days: float, clusters: str, config_path: str | None) -> int:
     done = repair_all(shell.load_config(config_path), days, clusters.lower().replace(",", " ").split())
     for problem in done.problems:
         shell.warn(problem)
+    for reason, count in done.held.items():
+        shell.warn(f"{count} not rebuilt yet: {reason}")
     print(
         f"{done.rebuilt} comments rebuilt, {done.copied} runs copied from their comments,"
         f" {done.unreported} entered as never reported"

@@ -246,6 +246,10 @@ def _check_against_energy(readings: Readings, found: _Found) -> None:
 def _has_evidence(readings: Readings, found: _Found) -> bool:
     """Whether something shows that the records tell the whole story."""
     now, prolog, previous = readings
-    if found.records_were_kept or any(map(evidence.is_a_user, found.own)):
+    # A living process survives any clearing, so it counts only if it is a real part of the job.
+    if found.records_were_kept or any(
+        evidence.occupies(process) if process.pid in now.running else evidence.is_a_user(process)
+        for process in found.own
+    ):
         return True
     return prolog is not None and energy.shows_idle(prolog, now, previous)

@@ -87,10 +87,12 @@ class NodeState:
         """Each turn is a file, and is free again a minute after it was last written."""
         for turn in range(turns_a_minute):
             path = self._path(_ASKED, str(turn))
-            if not os.path.exists(path) or not 0 <= time.time() - os.stat(path).st_mtime < 60:
-                files.write(path, b"")
-                self._turn = path
-                return True
+            with contextlib.suppress(FileNotFoundError):
+                if 0 <= time.time() - os.stat(path).st_mtime < 60:
+                    continue
+            files.write(path, b"")
+            self._turn = path
+            return True
         return False
 
     def give_back_turn_to_ask(self) -> None:

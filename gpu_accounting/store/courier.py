@@ -90,6 +90,7 @@ class Courier:
         self._seen: set[str] = set()
         self._swept = time.monotonic()
         self._plans: dict[str, Plan] = {}
+        self._next_ask = 0.0
 
     def run(self) -> None:
         # An Epilog that finds the claim taken starts no flush, so look once more after letting go of it.
@@ -138,6 +139,10 @@ class Courier:
                     self._seen.discard(name)  # the watcher may have put the next in its place
                 if outcome and outcome.shelf == WAITING:
                     left.setdefault(outcome.reason, []).append(name)
+            elif outcome.reason.startswith(HELD):
+                # All that are held share one pass, and so one question to slurmctld.
+                self._next_ask = self._next_ask if self._next_ask > now else plan.due
+                plan.due = self._next_ask
         flush.warnings += [
             f"{o.entry.name} is set aside: {o.reason}" for o in outcomes.values() if o.shelf == ASIDE
         ]

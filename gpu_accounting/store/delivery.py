@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from gpu_accounting.core import matching
@@ -112,12 +112,17 @@ class Delivery:
             )
         for_ledger = ledger is not None and not ledger.has(run, node)
         written = False
-        if for_ledger or self._is_lacking(run, node):
+        for_comment = self._is_lacking(run, node)
+        if for_ledger or for_comment:
             self.wait_for_slurmdbd(table, run)
-            with self.turn(run):
-                if ledger and for_ledger:
-                    ledger.add(run, node)
-                written = self._merge(table, run, node, must=not ledger) or for_ledger
+            held = self.why_held(table, run) if for_comment else None
+            if for_ledger or not held:
+                with self.turn(run):
+                    if ledger and for_ledger:
+                        ledger.add(run, node)
+                    written = (not held and self._merge(table, run, node, must=not ledger)) or for_ledger
+            if held:
+                raise HeldError(held)
         if newer_ledger:
             raise NotYetError(str(newer_ledger))
         return written
@@ -153,19 +158,27 @@ class Delivery:
         if table.has_open_steps(run):
             raise NotYetError("slurmdbd has not yet stored the end of the job's steps")
 
-    def _wait_for_slurmctld(self, table: JobTable, run: Run) -> None:
-        """Where a clash with slurmdbd would cost it rows, write only to a row that it has finished with."""
+    def note_reruns(self, runs: Sequence[Run]) -> None:
+        """`runs` are all those of some job ids, with each id's oldest first."""
+        for run, later in zip(runs, runs[1:]):
+            if later.last.job_id == run.last.job_id and later.start > run.start:
+                self._rerun.add(run.key)
+
+    def why_held(self, table: JobTable, run: Run) -> str | None:
+        """Where a clash with slurmdbd would cost it rows, write only to a row that it has finished with.
+
+        It may have to ask Slurm, so call it before taking the run's turn.
+        """
         if self._hazard is None:
-            return
+            return None
         ended_seconds = time.time() - self._clock_offset - run.end
         if run.key in self._rerun and ended_seconds >= STEPS_SECONDS:
-            return  # what slurmctld holds under this id is the later run, which has a row of its own
+            return None  # what slurmctld holds under this id is the later run, which has a row of its own
         if ended_seconds < _SURELY_HELD_SECONDS:
             why: str | None = "slurmctld still holds the job"
         else:
             why = self.controller.why_held(table.cluster, run.last.job_id, ended_seconds)
-        if why:
-            raise HeldError(f"{HELD}, since {self._hazard.value}: {why}")
+        return why and f"{HELD}, since {self._hazard.value}: {why}"
 
     def rewrite(self, table: JobTable, run: Run, change: Callable[[str], str]) -> bool:
         """Compare and set the comment, while holding the run's turn. False if there was nothing to change."""
@@ -174,7 +187,8 @@ class Delivery:
             new = change(old.text)
             if new == old.text:
                 return False
-            self._wait_for_slurmctld(table, run)
+            if held := self.why_held(table, run):
+                raise HeldError(held)
             if table.replace_comment(run, old, new):
                 return True
         raise StatementError("another writer keeps changing the job's row")
@@ -189,8 +203,7 @@ class Delivery:
         if len(fitting) > 1:
             raise UndeliverableError(f"it fits {len(fitting)} runs of job {record.job_id} equally well")
         [run] = fitting
-        if any(other.start > run.start for other in runs):
-            self._rerun.add(run.key)
+        self.note_reruns(runs)
         if record.user:  # on 22.05 a short job's row names root for its first seconds
             return Run(tuple(dataclasses.replace(row, user=record.user) for row in run.rows))
         return run

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -32,6 +33,7 @@ class Repairs:
     legacy: int = 0
     unreported: int = 0
     lost: int = 0
+    held: Counter[str] = field(default_factory=Counter)  # comments that must wait, by reason
     problems: list[str] = field(default_factory=list)
 
 
@@ -63,7 +65,9 @@ def _mend_all(
             job_ids = table.ids_ended(since)
             delivery.controller.expect(table.cluster, job_ids)
             for batch in jobtable.batches(job_ids):
-                mender.mend([run for run in chain(table.rows_of(batch)) if run.start and run.end > since])
+                runs = chain(table.rows_of(batch))
+                delivery.note_reruns(runs)
+                mender.mend([run for run in runs if run.start and run.end > since])
                 progress(len(batch))
     return done
 
@@ -134,6 +138,9 @@ class _Mender:
             self._enter_silence(run, kept, missing)
         if in_ledger & ~commented.counted and self.style != "none" and not self.importing:
             self.delivery.wait_for_slurmdbd(self.table, run)
+            if held := self.delivery.why_held(self.table, run):
+                self.done.held[held] += 1
+                return
             with self.delivery.turn(run):
                 whole = self.ledger.usage(run) or Usage()
                 self.done.rebuilt += self.delivery.rewrite(

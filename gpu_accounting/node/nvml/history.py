@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import pynvml
 
 from gpu_accounting.node.nvml.binding import ABSENT
+
+_FRESH_SECONDS = 1  # the longest of the driver's sample periods
 
 
 class History:
@@ -15,6 +18,7 @@ class History:
         self._handle = handle
         self._seen_us = 0
         self._mean: float | None = None
+        self._fresh_until = 0.0
 
     def read(self) -> float | None:
         """The mean since the last reading, or the last mean if that is too recent for a new sample.
@@ -29,7 +33,8 @@ class History:
             times = sorted(at for at in samples if at >= seen_us)
             weighted = sum(samples[at] * (at - before) for before, at in zip(times, times[1:]))
             self._mean = min(100, weighted / (self._seen_us - seen_us))
-        return self._mean
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        return self._mean if time.monotonic() < self._fresh_until else None
 
     def _samples(self) -> dict[int, int]:
         """By their time, from the last one that was seen."""

@@ -73,7 +73,9 @@ def _use(look: Look, gauge: Gauge, trend: Trend | None, census: Census) -> tuple
         None if mean is None else mean == 0,
         None if trend is None else trend in (Trend.RESTING, Trend.LEVEL),
     ]
-    idle = not gauge.utilization and False not in witnesses and (True in witnesses or no_process)
+    # A level draw says only that nothing has changed, so something else must say that it was nothing.
+    seen_idle = gauge.utilization == 0 or (gauge.utilization is None and (sm_idle or mean == 0 or no_process))
+    idle = seen_idle and False not in witnesses and (True in witnesses or no_process)
     if mean is not None:
         return mean, idle
     missed_work = gauge.utilization == 0 and (trend is Trend.WORKING or sm_idle is False)

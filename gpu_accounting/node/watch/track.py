@@ -36,7 +36,7 @@ class Track(NamedTuple):
     draw: Draw = Draw()
     stepped_seconds: float = 0  # by how much the clock has been set, in either direction
     covered_work_ms: float = 0  # the work that the driver's own samples have shown
-    unrecorded_ms: float = 0  # the work that was seen while the driver had no record of any process
+    unrecorded_ms: float = 0  # the work that was seen while a process had no record, or none had one
 
     def follow(self, look: Look, claims: Mapping[int, Claim], patience: float, room: int) -> Track:
         """A sample stands for at most `patience` seconds. Of a longer gap, only the driver's records tell."""
@@ -73,7 +73,8 @@ class Track(NamedTuple):
         if gauge.mean_utilization is not None:
             work_ms = (sample.utilization or 0) / 100 * milliseconds
             followed = followed._replace(covered_work_ms=self.covered_work_ms + work_ms)
-        if not now.running and census.finished == self.census.finished:
+        is_silent = not now.running and census.finished == self.census.finished
+        if is_silent or not now.unaccounted.isdisjoint(gauge.processes or ()):
             share = 1 if sample.utilization is None and gauge.utilization is not None else 0
             work_ms = max(share, (sample.utilization or 0) / 100) * milliseconds
             followed = followed._replace(unrecorded_ms=self.unrecorded_ms + work_ms)
@@ -152,7 +153,10 @@ class Track(NamedTuple):
         peak_mib = known_max([figures.peak_memory_mib, *samples.memory_mib])
         if figures.peak_memory_mib is None and not peak_mib:
             peak_mib = None  # no sample caught the processes whose peak the driver lost
-        unexplained_ms = self.covered_work_ms - (figures.busy_ms or 0) - (figures.rounding_ms or 0)
+        # Spot readings can be far out, so they count against the records only where the energy does too.
+        is_doubted = not base.notes.isdisjoint({notes.CLEARED, notes.UNRECORDED_WORK})
+        seen_ms = sum(samples.percent_ms) / 100 if is_doubted else self.covered_work_ms
+        unexplained_ms = seen_ms - (figures.busy_ms or 0) - (figures.rounding_ms or 0)
         unexplained_ms = max(unexplained_ms, self.unrecorded_ms)
         if census.doubt_ms:
             causes, unexplained_ms = {notes.TRUNCATED}, max(unexplained_ms, census.doubt_ms)
