@@ -57,6 +57,7 @@ def audit(soak):
     }
     for title, lines in findings.items():
         print(f"{len(lines)} {title}", *(f"\n    {line}" for line in lines[:10]))
+    print(f"{len(soak.rebuilt)} of those that it rebuilt from their end, and whose records were checked")
     print(f"{soak.steps_closed} steps that Slurm left open, {len(soak.overdue)} jobs cancelled as stuck")
     return made
 

@@ -78,6 +78,7 @@ class Soak:
         self.outages = []
         self.overdue = set()
         self.steps_closed = 0
+        self.rebuilt = set()
         self._dice = random.Random(f"faults {seed}")
         self._deliver = deliver
         self._to_end = {}
@@ -224,6 +225,11 @@ class Soak:
             f" (SELECT job_db_inx FROM lab_job_table WHERE id_job = {last}); SELECT ROW_COUNT()"
         )
         self.steps_closed = int(closed)
+        # It would wait as long for the name of a job whose row slurmdbd has rebuilt from its end alone.
+        nameless = "job_name = 'allocation' AND time_eligible = 0 AND time_end > 0"
+        rows = self.cluster.sql(f"SELECT id_job, time_start FROM lab_job_table WHERE {nameless}")
+        self.rebuilt = {(int(job), int(start)) for job, start in rows}
+        self.cluster.sql(f"UPDATE lab_job_table SET job_name = 'rebuilt' WHERE {nameless}")
         held = ["squeue", "--noheader", "--states=all"]
         wait_until(lambda: not self.cluster.run("ctl", held).stdout, "slurmctld to forget", _STALLED_SECONDS)
         for node in NODES:

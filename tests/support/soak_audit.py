@@ -62,17 +62,19 @@ class Audit:
         self.doubtful = []
         self.aside = [f"{node}: {name}" for node in NODES for name in _shelf(cluster, node, "aside")]
         self.waiting = {node: _shelf(cluster, node, "waiting") for node in NODES}
-        rows, ledger = _sacct(cluster), _ledger(cluster)
+        rows, ledger = _sacct(cluster, {job for job, _ in self.runs}), _ledger(cluster)
         for run, logged in sorted(self.runs.items()):
             row = rows.get(run)
+            if not row or not row.end or run in soak.rebuilt:
+                self._row_not_whole(run, logged, soak.outages)
             if row and row.end:
                 self._check(run, row._replace(gpus=logged.gpus, shards=logged.shards), ledger.pop(run, []))
             else:
-                self._without_row(run, logged, soak.outages)
+                self._without_row(run)
                 ledger.pop(run, None)
         self.twice += [f"{run}: the ledger has a run that never was" for run in ledger]
 
-    def _without_row(self, run, logged, outages):
+    def _row_not_whole(self, run, logged, outages):
         """With CommitDelay, slurmdbd acknowledges what it has not committed, which a restart undoes."""
         job, start = run
         exposed = any(
@@ -80,7 +82,10 @@ class Audit:
             or (logged.submit <= over and (job, logged.submit) not in submitted)
             for submitted, ended, over in outages
         )
-        (self.rolled_back if exposed else self.rows_lost).append(f"{run}: no row, or one with no end")
+        (self.rolled_back if exposed else self.rows_lost).append(f"{run}: its row is missing or not whole")
+
+    def _without_row(self, run):
+        job, _ = run
         for node in self.told[run]:
             if not any(name.startswith(f"lab.{job}.") for name in self.waiting[node]):
                 self.lost.append(f"{run}: it has no row, and its record does not wait on {node}")
@@ -246,10 +251,11 @@ def _told(cluster, runs):
     return found
 
 
-def _sacct(cluster):
+def _sacct(cluster, jobs):
+    """By id, since a window leaves out a row that slurmdbd has rebuilt from the job's end alone."""
     text = cluster.run(
         "ctl",
-        "SLURM_TIME_FORMAT=%s sacct -a -X -D -P -n -S now-7days"
+        f"SLURM_TIME_FORMAT=%s sacct -a -X -D -P -n -j {','.join(map(str, sorted(jobs)))}"
         " -o JobIDRaw,Start,End,NodeList,AllocTRES,AdminComment",
     ).stdout
     rows = (line.split("|") for line in text.splitlines())
