@@ -138,7 +138,8 @@ def test_jobs_that_run_through_an_upgrade_are_delivered_and_removal_spares_the_n
         assert not cluster.path("n1", "/var/spool/gpu-accounting/gpu-accounting.log").exists()
 
         cluster.run("ctl", "scontrol reconfigure")  # after which Debian's slurmd has another name
-        cluster.run("n1", "until grep -sqx slurmd-wlm /proc/[0-9]*/comm; do sleep 0.1; done")
+        name = "slurmd" if SLURM == "22.05" else "slurmd-wlm"  # 22.05 does not start itself anew
+        cluster.run("n1", f"until grep -sqx {name} /proc/[0-9]*/comm; do sleep 0.1; done")
         refused = cluster.run("n1", "dpkg --remove gpu-accounting", check=False)
         assert refused.returncode and "the next job could drain this node" in refused.stderr
         assert cluster.run("n1", "record_gpu_usage --version").stdout == f"record_gpu_usage {NEWER}\n"

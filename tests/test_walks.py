@@ -47,7 +47,8 @@ def test_the_readme_has_the_manuals_commands():
 
 
 def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
-    with Cluster(SLURM, bare=True, mariadb_conf=["loose_innodb_snapshot_isolation = ON"]) as cluster:
+    as_shipped = f"loose_innodb_snapshot_isolation = {'OFF' if SLURM == '22.05' else 'ON'}"
+    with Cluster(SLURM, bare=True, mariadb_conf=[as_shipped]) as cluster:
         admin = Admin(cluster, deb)
         admin.follow(steps("README.md"))
         advice = admin.said["ctl", "gpu-accounting install"]

@@ -26,7 +26,8 @@ RELEASES = {
     "26.05": Release("forky", "disabled"),
 }
 PACKAGES = (
-    "iproute2,mariadb-server,munge,procps,python3,python3-venv,slurm-client,slurmctld,slurmd,slurmdbd,tini"
+    "iproute2,mariadb-server,mount,munge,procps,python3,python3-venv,"
+    "slurm-client,slurmctld,slurmd,slurmdbd,tini"
 )
 VENV = "/opt/extras"
 SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"

@@ -218,6 +218,8 @@ class Soak:
         last = self.cluster.sbatch(script="true")
         ended = f"SELECT 1 FROM lab_job_table WHERE id_job = {last} AND time_end > 0"
         wait_until(lambda: self.cluster.sql(ended), "the last job's row", _STALLED_SECONDS)
+        held = ["squeue", "--noheader", "--states=all"]
+        wait_until(lambda: not self.cluster.run("ctl", held).stdout, "slurmctld to forget", _STALLED_SECONDS)
         # Delivery would wait ten minutes for a step whose end Slurm has lost.
         [(closed,)] = self.cluster.sql(
             "UPDATE lab_step_table SET time_end = time_start + 1"
@@ -230,8 +232,6 @@ class Soak:
         rows = self.cluster.sql(f"SELECT id_job, time_start FROM lab_job_table WHERE {nameless}")
         self.rebuilt = {(int(job), int(start)) for job, start in rows}
         self.cluster.sql(f"UPDATE lab_job_table SET job_name = 'rebuilt' WHERE {nameless}")
-        held = ["squeue", "--noheader", "--states=all"]
-        wait_until(lambda: not self.cluster.run("ctl", held).stdout, "slurmctld to forget", _STALLED_SECONDS)
         for node in NODES:
             for _ in range(3):  # a detached flush may hold a row's lock
                 done = self.cluster.run(node, ["gpu-accounting", "flush"], check=False, timeout=600)

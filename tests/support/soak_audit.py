@@ -67,7 +67,14 @@ class Audit:
             row = rows.get(run)
             if not row or not row.end or run in soak.rebuilt:
                 self._row_not_whole(run, logged, soak.outages)
-            if row and row.end:
+            if (
+                row
+                and row.end
+                and cluster.slurm == "22.05"
+                and not (row.gpus or row.shards or self.told[run])
+            ):
+                self._check(run, row, ledger.pop(run, []))  # just after a restart it starts jobs with no GPU
+            elif row and row.end:
                 self._check(run, row._replace(gpus=logged.gpus, shards=logged.shards), ledger.pop(run, []))
             else:
                 self._without_row(run)
