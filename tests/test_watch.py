@@ -311,3 +311,9 @@ def test_a_level_draw_alone_is_not_idleness():
         look = Look(bench.snapshot(), Gauge(None, 1000, {100: 1000}))
         bench.run = bench.run.follow({look.snapshot.identity.uuid: look}, {})
     assert bench.run.record(INTERIM).gpus[0].activity.longest_idle_seconds == 0
+
+
+def test_a_gpu_that_is_lost_after_the_clock_was_set_back_is_measured_only_up_to_the_last_look():
+    bench = Bench(Load(0.001, 1000, 50)).watch(600)
+    totals = bench.gpu(1000, now=Snapshot(Identity(), START - 2600, notes=frozenset({"nvml_error"}))).totals
+    assert (totals.busy_ms, totals.measured_ms) == (300_000, 600_000)

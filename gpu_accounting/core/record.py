@@ -165,6 +165,9 @@ def write_processes(processes: Sequence[Process] | None) -> dict[str, Any]:
 def _read_process(values: object) -> Process:
     if not isinstance(values, list):
         raise FormatError("a process is not a list")
+    # The usual case, checked at once: an Epilog reads thousands of these while the node waits.
+    if len(values) == 6 and set(map(type, values)) == {int} and min(values) >= 0 and max(values) < 2**64:
+        return Process(*values)
     fields = Fields(dict(zip(Process._fields, values)))
     return Process(
         fields.integer("pid"),

@@ -50,7 +50,7 @@ class Job(NamedTuple):
 def read(environment: Mapping[str, str], configured_cluster: str | None) -> Job:
     def number(name: str) -> int | None:
         text = environment.get(name, "")
-        return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
+        return int(text) if text.isascii() and text.isdigit() and len(text) <= 18 else None
 
     job_id = number("SLURM_JOB_ID") or number("SLURM_JOBID")
     if not job_id:
@@ -72,7 +72,13 @@ def read(environment: Mapping[str, str], configured_cluster: str | None) -> Job:
 
 def device_list(text: str) -> tuple[str, ...]:
     words = (word.strip() for word in text.split(","))
-    return tuple(dict.fromkeys(word for word in words if re.fullmatch(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+", word)))
+    return tuple(dict.fromkeys(filter(_is_device, words)))
+
+
+def _is_device(word: str) -> bool:
+    if word.isascii() and word.isdigit():
+        return len(word) <= 4
+    return re.fullmatch(r"(GPU|MIG)-[\w/-]+", word) is not None
 
 
 def _devices(environment: Mapping[str, str]) -> tuple[str, ...]:
@@ -92,6 +98,6 @@ def _count_nodes(nodelist: str) -> int:
 
 
 def parse_sluid(text: str) -> int | None:
-    if not re.fullmatch(f"s[{_CROCKFORD[:16]}][{_CROCKFORD}]{{12}}", text):
+    if not text or not re.fullmatch(f"s[{_CROCKFORD[:16]}][{_CROCKFORD}]{{12}}", text):
         return None
     return sum(_CROCKFORD.index(digit) << 5 * place for place, digit in enumerate(text[:0:-1])) or None

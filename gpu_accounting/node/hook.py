@@ -59,6 +59,8 @@ def _run(config: Config, started: float, problems: list[str]) -> None:
         if not job.devices:
             return
     probe = Probe(job, configs.slurm_conf(os.environ), state, config.enable_accounting, started, until)
+    if context == "epilog_slurmd":
+        probe = probe._replace(meanwhile=lambda: __import__("gpu_accounting.node.harvest"))
 
     def read(devices: Sequence[str]) -> list[Snapshot]:
         snapshots = probe.read(devices)

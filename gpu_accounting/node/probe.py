@@ -8,7 +8,7 @@ import os
 import select
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from gpu_accounting.core import notes
@@ -33,6 +33,7 @@ class Probe(NamedTuple):
     enable_accounting: bool
     started: float  # when Slurm ran the hook; monotonic, like until
     until: float
+    meanwhile: Callable[[], object] = lambda: None  # work for the time in which the child starts NVML
 
     def read(self, devices: Sequence[str]) -> list[Snapshot]:
         # A Prolog that is late runs beside the job. What it failed to see dates from before the job began.
@@ -57,6 +58,7 @@ class Probe(NamedTuple):
         if not child:
             self._be_child(devices, set().union(*stuck), writer)
         os.close(writer)
+        self.meanwhile()
         said, finished = self._listen(reader)
         results = _results(devices, said, finished)
         if not _ended(child):

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from gpu_accounting.core.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.core.record import GpuRecord, Record
-from gpu_accounting.node import energy
 from gpu_accounting.node.environment import Job
-from gpu_accounting.node.harvest import Readings, after_reboot, harvest_all
 from gpu_accounting.node.snapshot import Snapshot
 from gpu_accounting.node.state import NodeState, Visit
 
 if TYPE_CHECKING:
+    from gpu_accounting.node.harvest import Readings
     from gpu_accounting.node.watch.hooks import Watch
 
 Reader = Callable[[Sequence[str]], Sequence[Snapshot]]
@@ -48,6 +47,10 @@ def epilog(
         state.close_prolog(job)
         return  # this run's Epilog has run before
     snapshots = tuple(read(devices))
+    # The hook loads these while it waits for NVML.
+    from gpu_accounting.node import energy
+    from gpu_accounting.node.harvest import Readings, after_reboot, harvest_all
+
     epilog_at = max(snapshot.at for snapshot in snapshots)
     start = _start_by_our_clock(job, epilog_at)
     previous = {snapshot.identity.uuid: snapshot for visit in harvests for snapshot in visit.snapshots}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from typing import Any
 
 import pynvml
@@ -19,6 +20,7 @@ class _LongProcessEntry(ctypes.Structure):
     _fields_ = (("pid", ctypes.c_uint), ("usedGpuMemory", ctypes.c_ulonglong), ("rest", ctypes.c_char * 16))
 
 
+@functools.cache
 def _release(driver: str | None) -> tuple[int, ...]:
     return tuple(int(part) for part in (driver or "").split(".") if part.isdecimal())
 
@@ -40,7 +42,7 @@ def accounting_stats(handle: Any, pid: int, driver: str | None) -> Any:
 
 def exact_utilization(stats: Any) -> float | None:
     """From the v2 statistics, if that agrees with the whole percent beside it."""
-    if not getattr(stats, "sampleCount", 0):
+    if isinstance(stats, pynvml.c_nvmlAccountingStats_t) or not stats.sampleCount:
         return None
     exact = float(stats.sumGpuUtil / stats.sampleCount / 100)
     return round(exact, 4) if exact <= 100 and 0 <= exact - stats.gpuUtilization <= 1 else None

@@ -104,13 +104,13 @@ class Track(NamedTuple):
         elif is_clock_step(self.stepped_seconds, samples.milliseconds / 1000):
             found.add(notes.CLOCK_STEP)
             figures = figures._replace(first_start=None, last_end=None)
-        if census.at < self.at:
+        if census.at != self.at:  # the last looks gave no records
             figures = figures._replace(known_ms=max(0, round((census.at - self.began) * 1000)))
 
         lost = not census.sampled and not found.isdisjoint(_SPOILT)
         if lost:
             figures, processes = Figures(), None
-        blind_ms = samples.blind_ms if lost or census.sampled else 1000 * (self.at - census.at)
+        blind_ms = samples.blind_ms if lost or census.sampled else 1000 * abs(self.at - census.at)
         if not figures.process_count and not any(samples.percent_ms) and blind_ms > _BRIEF_MS:
             return base  # to have seen nothing in a part of the run is not to know that nothing ran
         if lost and census.shared:
