@@ -37,8 +37,6 @@ def _must_ask(job: Job, layout: Layout, state: NodeState) -> bool:
     if job.devices:
         is_numbered = all(map(str.isdigit, job.devices))
         return is_numbered and layout.has_several_types and len(job.devices) < len(layout.whole_gpus)
-    if job.start is None:
-        return False  # in those seconds Slurm 22.05 gives jobs no GPU at all
     if not layout.controller_names_gpus or _gpus_in_use(job, state) >= len(layout.whole_gpus):
         return False
     return state.take_turn_to_ask(ASKS_A_MINUTE)
