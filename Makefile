@@ -37,7 +37,7 @@ test-releases: $(VENV)/developing tools
 			-m cluster --ignore=tests/test_system_packages.py || status=1; \
 	done; exit $$status
 
-test-gpu: $(VENV)/developing
+test-gpu: $(VENV)/testing
 	$(VENV)/bin/pytest -m gpu
 
 tools:
@@ -79,6 +79,10 @@ $(VENV)/installed: pyproject.toml slurm/record_gpu_usage
 
 $(VENV)/building: $(VENV)/installed
 	$(VENV)/bin/pip install --quiet build
+	@touch $@
+
+$(VENV)/testing: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --editable '.[test]'
 	@touch $@
 
 $(VENV)/developing: $(VENV)/installed

@@ -34,6 +34,9 @@ QUICK_REQUEUE = [(0, 10, "REQUEUED"), (10, 20, "COMPLETED")]
         ([(0, 10, "REQUEUED")], {"epilog": 200, "prolog": 130}, []),  # its row has yet to arrive
         ([(0, 10, "REQUEUED")], {"epilog": 20.4, "follows": 10.4}, []),
         (QUICK_REQUEUE, {"epilog": 10.9, "follows": 10.4}, []),  # a repeat of the first run's Epilog
+        ([(5, 6, "COMPLETED")], {"epilog": 1.7, "prolog": 1.1}, []),  # Slurm has lost the first run's row
+        ([(5, 6, "COMPLETED")], {"epilog": 1.7}, []),
+        ([(3, 13, "COMPLETED")], {"epilog": 10.4, "prolog": 0.2}, [0]),  # slurmctld's clock is ahead
         ([(0, 10, "COMPLETED")], {"epilog": 10.9, "follows": 10.4}, [0]),
         ([(0, 10, "TIMEOUT")], {"epilog": 100}, [0]),  # slow to die
         ([(0, 10, "NODE_FAIL")], {"epilog": 90_000, "prolog": 0.2}, [0]),  # slurmd was down

@@ -32,7 +32,8 @@ def candidates(record: Record, runs: Sequence[Run], clock_offset: float = 0) -> 
 def _by_clock(record: Record, runs: Sequence[Run], clock_offset: float) -> list[Run]:
     """Slurm 22.05 tells hooks no start time: take the run that let go of the node nearest the Epilog."""
     epilog_at = record.epilog_at - clock_offset
-    started = [run for run in runs if run.start <= epilog_at + _SKEW_SECONDS]
+    # No skew is allowed here: a run that starts after the Epilog may be the job's next, with ours lost.
+    started = [run for run in runs if run.start <= epilog_at]
     if record.prolog_at is not None:
         prolog_at = record.prolog_at - clock_offset
         fitting = [
