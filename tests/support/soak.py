@@ -193,7 +193,11 @@ class Soak:
             time.sleep(seconds)
             cluster.run("ctl", f"scontrol update NodeName={node} State=RESUME")
         elif fault == "mariadb":
-            rows = cluster.sql("SELECT id_job, time_submit, time_start, time_end FROM lab_job_table")
+            # Slurm 22.05 stores a short job's end first, in a placeholder that a later message fills in.
+            rows = cluster.sql(
+                "SELECT id_job, time_submit, time_start, time_end FROM lab_job_table"
+                " WHERE job_name != 'allocation'"
+            )
             submitted = {(int(job), int(submit)) for job, submit, _, _ in rows}
             ended = {(int(job), int(start)) for job, _, start, end in rows if int(end)}
             self._restart(fault, seconds)

@@ -21,9 +21,10 @@ class Submission:
 
 
 def _load(dice, gpu=0, seconds=None):
+    """Just after a restart, Slurm 22.05 starts jobs without their GPUs. They must not use another job's."""
     seconds = seconds or dice.randint(50, 500) / 1000
     return (
-        f"gpu-load --gpu {gpu} --seconds {seconds}"
+        f'[ -z "$CUDA_VISIBLE_DEVICES" ] || gpu-load --gpu {gpu} --seconds {seconds}'
         f" --utilization {dice.randint(1, 100)} --memory {dice.randint(1, 3000)}"
     )
 
