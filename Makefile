@@ -34,7 +34,7 @@ test-releases: $(VENV)/developing tools
 	@status=0; for release in $(OTHER_SLURMS); do \
 		echo "Slurm $$release"; \
 		TEST_SLURM=$$release $(VENV)/bin/pytest --numprocesses=3 --dist=loadgroup \
-			-m cluster --ignore=tests/test_system_packages.py || status=1; \
+			-m cluster --ignore=tests/packaging/test_system_packages.py || status=1; \
 	done; exit $$status
 
 test-gpu: $(VENV)/testing
@@ -44,7 +44,7 @@ tools:
 	@tests/install-tools
 
 soak: $(VENV)/developing tools
-	TEST_SLURM=$(SLURM) SOAK_JOBS=$(SOAK_JOBS) $(VENV)/bin/pytest -s tests/test_soak.py
+	TEST_SLURM=$(SLURM) SOAK_JOBS=$(SOAK_JOBS) $(VENV)/bin/pytest -s tests/cluster/test_soak.py
 
 # The sdist, and from it the wheel.
 wheel: $(VENV)/building

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from harness.cluster import Cluster
 
-from gpu_accounting.store import schema
+from gpu_accounting.db import migrate
 from tests.support import jobs, sacct
 from tests.support.host import BIN
 from tests.support.server import PROJECT, Server
@@ -114,7 +114,7 @@ def ledger(options, directory):
     ]
     with Server(directory / "db", options=[*settings, "--innodb-log-file-size=1G"]) as server:
         db = SlurmDb(server)
-        for statement in schema.statements():
+        for statement in migrate.statements():
             db.sql(statement)
         start, ms = (
             f"{YEAR_START} + {YEAR_SECONDS - 86400} * seq DIV {options.jobs}",

@@ -8,19 +8,15 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from gpu_accounting.core import config as configs
-from gpu_accounting.core import jobids, selection, times
-from gpu_accounting.core import site as sites
-from gpu_accounting.core.errors import (
-    FormatError,
-    GpuAccountingError,
-    NewerFormatError,
-    SourceError,
-    UsageError,
-)
-from gpu_accounting.formats import comment as comments
-from gpu_accounting.formats import ours
-from gpu_accounting.report import document, sources
+from gpu_accounting.config import load_config, slurm_conf_path
+from gpu_accounting.errors import FormatError, GpuAccountingError, NewerFormatError, SourceError, UsageError
+from gpu_accounting.formats import admin_comment, comment_object
+from gpu_accounting.model import selection
+from gpu_accounting.report import job_rows
+from gpu_accounting.report.sources.choice import SOURCE_NAMES, open_source
+from gpu_accounting.report.sources.source import SourceOptions, oldest_first
+from gpu_accounting.site_config import load_site
+from gpu_accounting.slurm import jobids, times
 
 __all__ = [
     "FormatError",
@@ -32,18 +28,18 @@ __all__ = [
     "read_comment",
 ]
 
-_SOURCES = [name for name in sources.NAMES if name != "-"]
+_SOURCES = [name for name in SOURCE_NAMES if name != "-"]
 
 
 def read_comment(comment: str | None) -> dict[str, Any] | None:
     """The figures and `gpus` in a job's admin_comment, as in JSON reports. None if it has none of ours."""
-    stored = comments.find_object(comment or "")
+    stored = admin_comment.find_object(comment or "")
     if stored is None:
         return None
-    usage = ours.decode(stored)
+    usage = comment_object.decode(stored)
     return {
         **{key: stored.get(key) for key in usage.reported.public()},
-        "gpus": [document.gpu(node.node, gpu) for node in usage.nodes for gpu in node.gpus],
+        "gpus": [job_rows.gpu(node.node, gpu) for node in usage.nodes for gpu in node.gpus],
     }
 
 
@@ -65,10 +61,8 @@ def query_runs(
     Without `jobs`, they are those of all users that the source shows, in the seven days up to `end`.
     """
     if source not in _SOURCES:
-        raise UsageError(f"there is no source {source!r}; choose from {', '.join(_SOURCES)}")
-    settings = configs.load(
-        {**os.environ, "GPU_ACCOUNTING_CONFIG": os.fspath(config)} if config else os.environ
-    )
+        raise UsageError(f"there is no source {source!r}", f"choose from {', '.join(_SOURCES)}")
+    settings = load_config(os.fspath(config) if config else None)
     now = time.time()
     first, last = (times.parse(one, now) if isinstance(one, str) else one for one in (start, end))
     chosen = selection.Selection(
@@ -77,17 +71,17 @@ def query_runs(
         accounts=frozenset(word.lower() for word in _words(accounts)),
         partitions=frozenset(_words(partitions)),
         clusters=frozenset(word.lower() for word in _words(clusters)),
-        states=selection.states(_words(states)),
+        states=selection.job_states(_words(states)),
         window_given=(start, end) != (None, None),
     )
-    site = sites.load(settings.path, configs.slurm_conf(os.environ))
-    name = sources.choose(source, settings, named=bool(config))
-    reader = sources.Source(name, settings, warnings.warn, empty_means_idle=site.empty_means_idle)
+    site = load_site(settings.path, slurm_conf_path(os.environ))
+    options = SourceOptions(warnings.warn, empty_means_idle=site.empty_means_idle)
+    reader = open_source(source, settings, options, config_was_named=bool(config))
     if jobs is None:
-        found = sources.oldest_first(reader.selected(chosen))
+        found = oldest_first(reader.runs(chosen))
     else:
         found = reader.named(jobids.parse(words), chosen)[0] if (words := _words(jobs)) else []
-    return [document.run(one, site) for one in found if one.run.start and one.held_gpus]
+    return [job_rows.run(one, site) for one in found if one.run.start and one.held_gpus]
 
 
 def _words(given: str | int | Iterable[str | int]) -> list[str]:

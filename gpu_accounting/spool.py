@@ -14,15 +14,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpu_accounting import files
-from gpu_accounting.core import record as records
-from gpu_accounting.core.record import FINAL, INTERIM, Record
+from gpu_accounting.errors import Code
+from gpu_accounting.formats.record_file import decode_record, encode_record
+from gpu_accounting.model.record import FINAL, INTERIM, Record
+from gpu_accounting.system import files
 
 WAITING = "waiting"
 DELIVERED = "delivered"
 ASIDE = "aside"
 _REASONS = "reasons"
-HELD = "the comment waits until slurmctld has forgotten the job"  # how such a reason begins
 
 NAME = r"[\w%-]*\.\d+\.\d+\.[\w%-]+(?:\.node_lost|\.interim)?\.json"  # what name_of gives
 WAITING_LIMIT = 20_000
@@ -32,16 +32,26 @@ _BLOCK_BYTES = 4096
 _ABANDONED_SECONDS = 3600
 
 
-class Entry(NamedTuple):
-    shelf: str
+class SpoolFile(NamedTuple):
+    folder: str
     name: str
 
 
+class Reason(NamedTuple):
+    """Why a record waits, or is set aside."""
+
+    text: str
+    code: Code | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
 def name_of(record: Record) -> str:
-    """The same for two Epilogs of one run, where Slurm tells hooks which run it is."""
-    moment, kind = (
-        (record.epilog_at, "") if record.kind == FINAL else (record.prolog_at or 0, f".{record.kind}")
-    )
+    """The name of a record's file. It is the same for two Epilogs of one run, if Slurm names the run."""
+    moment, kind = record.epilog_at, ""
+    if record.kind != FINAL:
+        moment, kind = record.prolog_at or 0, f".{record.kind}"
     run = record.sluid or record.start or round(moment * 1000)
     return (
         f"{files.safe_name(record.cluster)}.{record.job_id}.{run}.{files.safe_name(record.node)}{kind}.json"
@@ -49,7 +59,7 @@ def name_of(record: Record) -> str:
 
 
 def is_interim(name: str) -> bool:
-    """A run has one interim record at most, which the next replaces, and which is not kept once delivered."""
+    """Whether a file holds an interim record, which the next replaces, and which goes once delivered."""
     return name.endswith(f".{INTERIM}.json")
 
 
@@ -59,79 +69,82 @@ class Spool:
 
     def prepare(self) -> None:
         files.own_directory(self.directory)
-        for shelf in (WAITING, DELIVERED, ASIDE, _REASONS):
-            files.own_directory(os.path.join(self.directory, shelf))
+        for folder in (WAITING, DELIVERED, ASIDE, _REASONS):
+            files.own_directory(os.path.join(self.directory, folder))
 
-    def path(self, entry: Entry) -> str:
+    def path(self, entry: SpoolFile) -> str:
         return os.path.join(self.directory, *entry)
 
-    def entries(self, shelf: str) -> list[Entry]:
-        return [Entry(shelf, name) for name in files.names(os.path.join(self.directory, shelf))]
+    def entries(self, folder: str) -> list[SpoolFile]:
+        return [SpoolFile(folder, name) for name in files.names(os.path.join(self.directory, folder))]
 
     def add(self, record: Record) -> None:
-        self.add_file(name_of(record), records.encode(record))
+        self.add_file(name_of(record), encode_record(record))
 
     def add_file(self, name: str, data: bytes) -> None:
         """Queue a record, unless the spool has it already."""
         self.prepare()
         if not is_interim(name) and any(
-            os.path.lexists(self.path(Entry(shelf, name))) for shelf in (WAITING, DELIVERED)
+            os.path.lexists(self.path(SpoolFile(folder, name))) for folder in (WAITING, DELIVERED)
         ):
             return
         if len(os.listdir(os.path.join(self.directory, WAITING))) >= WAITING_LIMIT:
             raise OSError(errno.EDQUOT, f"{WAITING_LIMIT} records wait already", self.directory)
-        files.write(self.path(Entry(WAITING, name)), data, durable=True)
+        files.write(self.path(SpoolFile(WAITING, name)), data, durable=True)
 
-    def read(self, entry: Entry) -> Record:
-        return records.decode(files.read(self.path(entry)))
+    def read(self, entry: SpoolFile) -> Record:
+        return decode_record(files.read(self.path(entry)))
 
-    def age_seconds(self, entry: Entry) -> float:
+    def age_seconds(self, entry: SpoolFile) -> float:
         """Since the file was written; for a delivered one, since it was last delivered."""
         return time.time() - os.lstat(self.path(entry)).st_mtime
 
-    def reason(self, entry: Entry) -> str | None:
+    def reason(self, entry: SpoolFile) -> Reason | None:
         """Why the last flush left the record waiting, or set it aside."""
         try:
-            return files.read(self.path(Entry(_REASONS, entry.name))).decode(errors="replace")
+            stored = files.read(self.path(SpoolFile(_REASONS, entry.name))).decode(errors="replace")
         except OSError:
             return None
+        text, _, code = stored.partition("\n")
+        return Reason(text, next((known for known in Code if known.value == code), None))
 
-    def explain(self, entry: Entry, reason: str) -> None:
+    def explain(self, entry: SpoolFile, reason: Reason) -> None:
+        lines = [reason.text.replace("\n", " "), reason.code.value if reason.code else ""]
         with contextlib.suppress(OSError):  # a full disk must not stop delivery
-            files.write(self.path(Entry(_REASONS, entry.name)), reason.encode(errors="replace"))
+            files.write(self.path(SpoolFile(_REASONS, entry.name)), "\n".join(lines).encode(errors="replace"))
 
-    def mark_delivered(self, entry: Entry) -> None:
+    def mark_delivered(self, entry: SpoolFile) -> None:
         if is_interim(entry.name):
             return
         with contextlib.suppress(FileNotFoundError):
             os.utime(self.path(entry))
         self.move(entry, DELIVERED)
-        files.remove(self.path(Entry(_REASONS, entry.name)))
+        files.remove(self.path(SpoolFile(_REASONS, entry.name)))
 
-    def set_aside(self, entry: Entry, reason: str) -> None:
-        target = Entry(ASIDE, entry.name)
+    def set_aside(self, entry: SpoolFile, reason: Reason) -> None:
+        target = SpoolFile(ASIDE, entry.name)
         if os.path.lexists(self.path(target)):
-            target = Entry(ASIDE, f"{entry.name[:200]}.{time.time_ns()}")
+            target = SpoolFile(ASIDE, f"{entry.name[:200]}.{time.time_ns()}")
         self.explain(target, reason)
         with contextlib.suppress(FileNotFoundError):
             os.rename(self.path(entry), self.path(target))
 
-    def move(self, entry: Entry, shelf: str) -> None:
+    def move(self, entry: SpoolFile, folder: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # another flush was first
-            os.rename(self.path(entry), self.path(Entry(shelf, entry.name)))
+            os.rename(self.path(entry), self.path(SpoolFile(folder, entry.name)))
 
-    def forget(self, entry: Entry) -> None:
+    def forget(self, entry: SpoolFile) -> None:
         files.remove(self.path(entry))
-        files.remove(self.path(Entry(_REASONS, entry.name)))
+        files.remove(self.path(SpoolFile(_REASONS, entry.name)))
 
-    def tidy(self) -> list[Entry]:
+    def tidy(self) -> list[SpoolFile]:
         """Clear away what killed writers left, and return the set-aside records dropped to make room."""
         aside = self.entries(ASIDE)
         kept = {entry.name for entry in aside + self.entries(WAITING)}
-        for shelf in (WAITING, _REASONS):
-            for name in os.listdir(os.path.join(self.directory, shelf)):
-                entry = Entry(shelf, name)
-                orphan = name.startswith(files.TEMPORARY) or (shelf == _REASONS and name not in kept)
+        for folder in (WAITING, _REASONS):
+            for name in os.listdir(os.path.join(self.directory, folder)):
+                entry = SpoolFile(folder, name)
+                orphan = name.startswith(files.TEMPORARY) or (folder == _REASONS and name not in kept)
                 with contextlib.suppress(OSError):
                     if orphan and self.age_seconds(entry) > _ABANDONED_SECONDS:
                         os.unlink(self.path(entry))
@@ -146,7 +159,7 @@ class Spool:
                     excess_bytes -= sizes[entry]
         return dropped
 
-    def aside_bytes(self) -> dict[Entry, int]:
+    def aside_bytes(self) -> dict[SpoolFile, int]:
         """The room that each set-aside file takes."""
         sizes = {}
         for entry in self.entries(ASIDE):

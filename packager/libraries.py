@@ -19,7 +19,7 @@ PINS = Path(__file__).with_name("bundled.txt")
 def unpack(target: Path, cache: Path) -> list[PathDistribution]:
     for wheel in _download(cache).glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(target)
+            archive.extractall(target, [name for name in archive.namelist() if not name.endswith(".so")])
     return [PathDistribution(path) for path in sorted(target.glob("*.dist-info"))]
 
 
@@ -49,7 +49,7 @@ def _download(cache: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             run(
                 *(sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"),
-                *("--python-version=3.9", "--implementation=py", "--platform=any"),
+                *("--python-version=3.9", "--implementation=cp", "--platform=manylinux2014_x86_64"),
                 *("--require-hashes", "--requirement", PINS, "--dest", Path(scratch, "wheels")),
             )
             with suppress(OSError):  # another build was quicker

@@ -16,7 +16,7 @@ import click
 from click import shell_completion
 
 from gpu_accounting import __version__
-from gpu_accounting.cli.shell import completion_variable
+from gpu_accounting.cli.common import completion_variable
 
 from . import roff
 from .tools import write
@@ -80,7 +80,11 @@ def _command(context: click.Context) -> Iterator[Page]:
         _table(dict(options)),
     ]
     if isinstance(command, click.Group):
-        listed = {name: child for name, child in sorted(command.commands.items()) if not child.hidden}
+        listed = {
+            name: child
+            for name in command.list_commands(context)
+            if (child := command.get_command(context, name))
+        }
         parts += ["## Commands", _table({name: _summary(child) for name, child in listed.items()})]
         for name, child in listed.items():
             yield from _command(click.Context(child, context, name, **child.context_settings))

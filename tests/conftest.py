@@ -13,13 +13,12 @@ import pytest
 from harness import cluster, standin
 from hypothesis import HealthCheck, settings
 
-from gpu_accounting.formats import sacct
-
-from .support import server as servers
-from .support.doctor import Doctor
-from .support.host import Host
-from .support.reports import Reporter
-from .support.slurmdb import SlurmDb
+from gpu_accounting.slurm import sacct
+from tests.support import server as servers
+from tests.support.doctor import Doctor
+from tests.support.host import Host
+from tests.support.reports import Reporter
+from tests.support.slurmdb import SlurmDb
 
 pytest.register_assert_rewrite("tests.support.jobs")
 settings.register_profile(

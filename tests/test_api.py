@@ -4,11 +4,10 @@ import re
 import pytest
 
 from gpu_accounting import api
-
-from .support import sacct
-from .support.samples import END, START, record
-from .support.server import PROJECT
-from .support.slurmdb import FIXTURES
+from tests.support import sacct
+from tests.support.samples import END, START, record
+from tests.support.server import PROJECT
+from tests.support.slurmdb import FIXTURES
 
 
 @pytest.fixture

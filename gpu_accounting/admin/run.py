@@ -11,16 +11,17 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from gpu_accounting.admin import local
-from gpu_accounting.core import notes
-from gpu_accounting.core.errors import GpuAccountingError
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import GpuRecord, Record
-from gpu_accounting.core.runs import Row, Run
-from gpu_accounting.core.usage import Usage
-from gpu_accounting.node.harvest import Readings, harvest_all
-from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.errors import GpuAccountingError
+from gpu_accounting.gpu import local
+from gpu_accounting.model import notes
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.model.readings import Snapshot
+from gpu_accounting.model.record import GpuRecord, Record
+from gpu_accounting.model.usage import Usage
+from gpu_accounting.node.attribute import HookSnapshots, harvest_all
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.slurm.runs import Row, Run
+from gpu_accounting.system import proc
 
 _POLL_SECONDS = 0.2
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)  # the terminal sends the command Ctrl-C itself
@@ -34,18 +35,19 @@ def measure(
     words: Sequence[str], enable_accounting: bool, warn: Callable[[str], None]
 ) -> tuple[Summary, int]:
     """The command's figures and its exit status."""
-    devices = local.visible_devices(local.open_inventory())
-    with local.accounting(devices, enable_accounting, warn) as before:
+    inventory = local.inventory()
+    devices = local.visible_devices(inventory)
+    with local.accounting(inventory, devices, enable_accounting, warn) as before:
         start = time.time()
         status, strangers = _execute(words)
         end = time.time()
         # Where the mode cannot be set, that is why use is unknown, and not that it was off.
         after = [
             now._replace(notes=then.notes) if then.mode_refused else now
-            for then, now in zip(before, local.snapshots(devices))
+            for then, now in zip(before, local.snapshots(inventory, devices))
         ]
     node = os.uname().nodename.partition(".")[0]
-    records = harvest_all([Readings(now, then) for now, then in zip(after, before)], None)
+    records = harvest_all([HookSnapshots(now, then) for now, then in zip(after, before)], None)
     gpus = tuple(_own(gpu, then, strangers) for gpu, then in zip(records, before))
     state = f"FAILED (exit status {status})" if status else "COMPLETED"
     run = Run((Row("", 0, state, start, start, end, nodelist=node, name=shlex.join(words), user=_user()),))
@@ -65,7 +67,9 @@ def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
         try:
             child = subprocess.Popen(words)
         except OSError as error:
-            raise NotRunError(f"cannot run {words[0]}: {error.strerror}; check its name and PATH") from error
+            raise NotRunError(
+                f"cannot run {words[0]}: {error.strerror}", "check its name and PATH"
+            ) from error
         is_own = {child.pid: True}
         while child.poll() is None:
             while received:
@@ -80,12 +84,14 @@ def _execute(words: Sequence[str]) -> tuple[int, set[int]]:
 
 @contextlib.contextmanager
 def _signals_held() -> Iterator[list[int]]:
-    """Outlive the command from its very start, to report and to restore the mode."""
+    """Collect signals in place of dying of them, to report and to restore the mode after the command."""
     received: list[int] = []
-    heeded = (
+    not_ignored = (
         n for n in (*_PASSED_ON, signal.SIGINT, signal.SIGQUIT) if signal.getsignal(n) != signal.SIG_IGN
     )
-    before = {number: signal.signal(number, lambda which, _: received.append(which)) for number in heeded}
+    before = {
+        number: signal.signal(number, lambda which, _: received.append(which)) for number in not_ignored
+    }
     try:
         yield received
     finally:
@@ -95,10 +101,8 @@ def _signals_held() -> Iterator[list[int]]:
 
 def _classify(is_own: dict[int, bool]) -> None:
     """Judge each process by its parent at first sight, since an orphan is later given another."""
-    parents = {}
-    for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - set(is_own):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-            parents[pid] = int(file.read().rpartition(b")")[2].split()[1])
+    statuses = {pid: proc.status(pid) for pid in proc.pids() if pid not in is_own}
+    parents = {pid: int(status["PPid"]) for pid, status in statuses.items() if status}
     for pid in parents:
         ancestor = pid
         while ancestor in parents and ancestor not in is_own:
@@ -107,7 +111,7 @@ def _classify(is_own: dict[int, bool]) -> None:
 
 
 def _own(gpu: GpuRecord, before: Snapshot, strangers: set[int]) -> GpuRecord:
-    """Without Slurm nothing keeps others off the GPU. Their processes are left out, and so is its energy."""
+    """Leave out others' processes, and then the energy too. Without Slurm nothing keeps them off the GPU."""
     own = tuple(process for process in gpu.processes or () if process.pid not in strangers)
     if gpu.processes is None or (own == gpu.processes and not before.running):
         return gpu

@@ -6,24 +6,25 @@ import os
 
 import click
 
-from gpu_accounting.cli import shell
-from gpu_accounting.core.errors import GpuAccountingError
+from gpu_accounting.admin.doctor import checks, output
+from gpu_accounting.admin.doctor.checks import NAMES
+from gpu_accounting.admin.doctor.host import DoctorOptions
+from gpu_accounting.cli import common
+from gpu_accounting.errors import GpuAccountingError
 
 
 class _Plugin(click.Command):
-    """To Nagios, the usual exit status of a usage error means critical. Ours is that of unknown."""
+    """A command whose usage errors exit with Nagios' "unknown". The usual status would mean critical."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
             problem = " ".join(error.format_message().split()).rstrip(".")
-            raise GpuAccountingError(f"{problem}; see {ctx.command_path} --help") from error
+            raise GpuAccountingError(f"{problem}", f"see {ctx.command_path} --help") from error
 
 
 def _names(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    from gpu_accounting.admin.doctor.checks import NAMES
-
     names = " ".join(values).lower().replace(",", " ").replace("-", "_").split()
     if wrong := [name for name in names if name not in NAMES]:
         raise click.BadParameter(f"there is no check {wrong[0]!r}; the checks are {', '.join(NAMES)}")
@@ -62,7 +63,7 @@ def _names(context: click.Context, _: click.Parameter, values: tuple[str, ...]) 
     show_default=True,
     help="When to give up on whatever has not answered.",
 )
-@shell.config_option
+@common.config_option
 def command(
     form: str,
     only: list[str],
@@ -73,15 +74,14 @@ def command(
     config_path: str | None,
 ) -> int:
     """Check this host for what can go wrong, and say how to fix it. Changes nothing."""
-    from gpu_accounting.admin.doctor import checks, output
-    from gpu_accounting.admin.doctor.host import Options
-
     names = set(only or checks.NAMES) - set(skip)
     if not names:
         raise GpuAccountingError("--skip leaves no check to run")
-    found = checks.examine(os.environ, names, Options(config_path, node, hours, by_name=bool(only)), timeout)
+    found = checks.examine(
+        os.environ, names, DoctorOptions(config_path, node, hours, by_name=bool(only)), timeout
+    )
     if form == "table":
-        print(output.table(found, shell.style().colour))
+        print(output.table(found, common.style().colour))
     else:
         print(output.as_json(found) if form == "json" else output.prometheus(found))
     return found.status.exit_status

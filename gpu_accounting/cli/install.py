@@ -6,14 +6,17 @@ import os
 import stat
 import sys
 import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import IO, Any
 
 import click
-from click.core import ParameterSource
 
-from gpu_accounting.cli import shell
-from gpu_accounting.core.errors import SourceError, UsageError
-from gpu_accounting.report.units import plain
+from gpu_accounting.admin.install.configuration import ConfigOptions
+from gpu_accounting.admin.install.installer import Installer
+from gpu_accounting.cli import common
+from gpu_accounting.errors import SourceError, UsageError
+from gpu_accounting.units import plain
 
 _WIDTH = 100
 _NEW_CONFIG = {"cluster", "db_host", "db_name", "forward_dir", "watch"}
@@ -24,6 +27,31 @@ _EXCLUDES = {
     "hook_only": {*_SETTING_UP, "login_host"},
     "config_from": _NEW_CONFIG,
 }
+
+
+@dataclass(frozen=True)
+class InstallOptions:
+    dry_run: bool
+    quiet: bool
+    config_from: IO[bytes] | None
+    db_host: str | None
+    db_name: str | None
+    cluster: str | None
+    forward_dir: str | None
+    watch: bool
+    repair: bool | None
+    hook_only: bool
+    printed: str | None
+    login_host: str | None
+    root: str
+    bin_dir: str | None
+    slurm_conf: str | None
+    slurm_version: str | None
+    uninstall: bool
+
+    def for_the_configuration(self) -> ConfigOptions:
+        copy = self.config_from.read().decode(errors="surrogateescape") if self.config_from else None
+        return ConfigOptions(copy, self.cluster, self.db_host, self.db_name, self.forward_dir, self.watch)
 
 
 @click.command("install", epilog="Exit status: 0 done, 2 bad usage, 3 a change failed.")
@@ -66,82 +94,71 @@ _EXCLUDES = {
     is_flag=True,
     help="Remove the units and idle the hook. The configuration and records stay.",
 )
-@click.pass_context
-def command(context: click.Context, /, **options: Any) -> None:
+def command(**values: Any) -> None:
     """Set up this host, and print the grant and the lines for slurm.conf.
 
     It writes the configuration, the state directory, the hook and the systemd units. It never changes
     Slurm's files or a configuration that is there, and is safe to repeat.
     """
-    from gpu_accounting.admin.install.configuration import Wishes
-    from gpu_accounting.admin.install.installer import Installer
-
-    _check_combination(context)
-    installer = Installer(options["root"], options["slurm_conf"], options["slurm_version"], os.environ)
-    if options["printed"]:
-        _print_grant(installer.grant(options["printed"], options["login_host"]))
+    _check_combination(values)
+    options = InstallOptions(**values)
+    installer = Installer(options.root, options.slurm_conf, options.slurm_version, os.environ)
+    if options.printed:
+        _print_grant(installer.grant(options.printed, options.login_host))
         return
-    if os.geteuid() and not installer.tree.is_image and not options["dry_run"]:
-        raise SourceError("only root can set up this host; run as root, or use --dry-run or --root")
-    bin_dir = options["bin_dir"] and os.path.abspath(options["bin_dir"])
+    if os.geteuid() and not installer.root_fs.is_image and not options.dry_run:
+        raise SourceError("only root can set up this host", "run as root, or use --dry-run or --root")
+    bin_dir = options.bin_dir and os.path.abspath(options.bin_dir)
     steps: list[str] = []
-    if options["uninstall"]:
+    if options.uninstall:
         plan = installer.uninstall()
-    elif options["hook_only"]:
+    elif options.hook_only:
         plan = installer.install_hook(bin_dir)
     else:
-        wishes = Wishes(_text(options["config_from"]), **{key: options[key] for key in _NEW_CONFIG})
-        plan, steps = installer.install(wishes, bin_dir, options["repair"], options["login_host"])
+        wanted = options.for_the_configuration()
+        plan, steps = installer.install(wanted, bin_dir, options.repair, options.login_host)
 
-    where = f"In {installer.tree.root}" if installer.tree.is_image else "On this host"
+    where = f"In {installer.root_fs.root}" if installer.root_fs.is_image else "On this host"
     said = [f"{where}:" if plan.changes else f"{where}, nothing needs changing."]
     try:  # printed afterwards, so that a closed pipe cannot stop the work half-way
         for change in plan.changes:
-            if not options["dry_run"]:
+            if not options.dry_run:
                 change.make()
             said.append(f"  {change.words}")
     finally:
         print("\n".join(map(plain, said)))
     for note in plan.notes:
         print(f"\n{_paragraph(note)}")
-    if steps and not options["quiet"]:
+    if steps and not options.quiet:
         print("\nLeft to you, in this order:")
         for number, step in enumerate(steps, 1):
             print(f"\n{number}. {textwrap.indent(_paragraph(step), '   ').lstrip()}")
-    if options["dry_run"]:
+    if options.dry_run:
         sys.stdout.flush()
-        shell.warn("this was a dry run, and nothing was changed")
+        common.warn("this was a dry run, and nothing was changed")
 
 
-def _check_combination(context: click.Context) -> None:
-    given = {
-        parameter.name: max(parameter.opts, key=len)
-        for parameter in context.command.params
-        if context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
-    }
-    for name, option in given.items():
-        if context.params[name or ""] == "":  # as from an unset variable; --root would mean this host
+def _check_combination(values: Mapping[str, object]) -> None:
+    typed = common.typed_options()
+    for name, option in typed.items():
+        if values[name] == "":  # as from an unset variable; --root would mean this host
             raise click.UsageError(f"{option} is empty")
-        for other in sorted(_EXCLUDES.get(name or "", set()) & given.keys()):
-            raise click.UsageError(f"{option} does not go with {given[other]}")
-
-
-def _text(file: IO[bytes] | None) -> str | None:
-    return file.read().decode(errors="surrogateescape") if file else None
+        for other in sorted(_EXCLUDES.get(name, set()) & typed.keys()):
+            raise click.UsageError(f"{option} does not go with {typed[other]}")
 
 
 def _print_grant(statements: str) -> None:
     mode = os.fstat(1).st_mode
     if "IDENTIFIED BY" in statements and stat.S_ISREG(mode) and mode & 0o044:
         raise UsageError(
-            "the grant holds the password, and other users could read this output file;"
-            " pipe it to the database's client, or make the file under umask 077"
+            "the grant holds the password, and other users could read this output file",
+            "pipe it to the database's client, or make the file under umask 077",
         )
     sys.stdout.buffer.write(statements.encode())  # as the statements declare, whatever the locale
 
 
 def _paragraph(text: str) -> str:
-    """Indented lines are for copying, and stay whole."""
+    """Wrap the text. Indented lines are for copying, and stay whole."""
     return "\n".join(
         line
         if line.startswith(" ")

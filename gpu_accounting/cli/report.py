@@ -2,30 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from gpu_accounting.cli import choosing, shell
-from gpu_accounting.cli.choosing import list_option
-from gpu_accounting.core import config as configs
-from gpu_accounting.core import jobids
-from gpu_accounting.core import site as sites
-from gpu_accounting.core.jobids import JobId
-from gpu_accounting.report import columns, output, request, sources, text
+from gpu_accounting.cli import common, filters
+from gpu_accounting.cli.filters import list_option
+from gpu_accounting.config import load_config, slurm_conf_path
+from gpu_accounting.model.selection import Selection
+from gpu_accounting.model.sums import GROUP_KEYS, group_by
+from gpu_accounting.report.build import ReportRequest
+from gpu_accounting.report.render import output, terminal
+from gpu_accounting.report.sources.choice import SOURCE_NAMES, open_source
+from gpu_accounting.report.sources.source import Source, SourceOptions
+from gpu_accounting.site_config import Site, load_site
+from gpu_accounting.slurm import jobids
+from gpu_accounting.slurm.jobids import JobId
 
 # The views of the present, with the options that each takes besides --format and --config.
 _NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
 _LIVE = ("live", "once", "interval", "jobs")
 
 
+_INTERVAL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class ReportOptions(filters.Filters):
+    jobs: tuple[str, ...]
+    group_by: list[str]
+    columns: list[str]
+    sort: list[str]
+    top: int | None
+    unfold: bool
+    processes: bool
+    digest: str | None
+    live: bool
+    once: bool
+    interval: float | None
+    list_nodes: bool
+    free: bool
+    serve_readings: bool
+    form: str
+    source: str
+    config_path: str | None
+
+
 @click.command(
     "gpu-report",
-    context_settings=shell.SETTINGS,
+    context_settings=common.SETTINGS,
     epilog="Lists take commas. Exit status: 0 reported, 1 nothing to report, 2 usage, 3 the source failed.",
 )
 @click.option(
@@ -37,8 +67,8 @@ _LIVE = ("live", "once", "interval", "jobs")
     multiple=True,
     help="Jobs such as 1234, 1234_7, 123+1 or 1234.batch.",
 )
-@choosing.options
-@list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(columns.GROUP_KEYS)}.")
+@filters.options
+@list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(GROUP_KEYS)}.")
 @list_option(
     "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
 )
@@ -71,91 +101,116 @@ _LIVE = ("live", "once", "interval", "jobs")
 @click.option("--format", "form", type=click.Choice(output.FORMATS), default="table", show_default=True)
 @click.option(
     "--source",
-    type=click.Choice(sources.NAMES),
+    type=click.Choice(SOURCE_NAMES),
     default="auto",
     show_default=True,
     help="auto takes db if you can read its login, else sacct. - reads sacct -P text from standard input.",
 )
-@shell.config_option
-@shell.version_option
-def command(**given: Any) -> int:
+@common.config_option
+@common.version_option
+def command(**values: Any) -> int:
     """Show what Slurm jobs' GPUs did. With no option, list your GPU jobs of the last seven days."""
-    if given["serve_readings"]:
-        from gpu_accounting.node import reader
+    options = ReportOptions(**values)
+    if options.serve_readings:
+        from gpu_accounting.node import live_agent
 
-        reader.serve(os.environ.get("SLURMD_NODENAME", ""))
-    ids = jobids.parse(given["jobs"]) if given["jobs"] else []
-    _check(given)
-    if given["list_nodes"] or given["free"]:
-        from gpu_accounting.cli import live
-
-        return live.nodes(given, choosing.chosen(given, bounded=False))
-    config = shell.load_config(given["config_path"])
-    site = sites.load(config.path, configs.slurm_conf(os.environ))
+        live_agent.serve(os.environ.get("SLURMD_NODENAME", ""))
+    ids = jobids.parse(options.jobs) if options.jobs else []
+    _check(options)
+    if options.list_nodes or options.free:
+        return _nodes(options)
+    config = load_config(options.config_path)
+    site = load_site(config.path, slurm_conf_path(os.environ))
     for problem in site.problems:
-        shell.warn(problem)
-    if given["live"]:
-        from gpu_accounting.cli import live
+        common.warn(problem)
+    if options.live:
+        return _live(options, ids, site)
+    source_options = SourceOptions(common.warn, common.counted, site.empty_means_idle)
+    source = open_source(options.source, config, source_options, config_was_named=bool(options.config_path))
+    # Named jobs, and text that was saved, have no default window and no default user.
+    last_week = not ids and options.source != "-"
+    own_jobs = last_week and os.getuid() != 0 and not options.digest
+    selection = options.selection(last_week=last_week, own_jobs=own_jobs)
+    if options.digest:
+        return _digest(options.digest, source, selection, site)
+    return _report(options, ids, source, selection, site)
 
-        return live.live(given, ids, site)
-    name = sources.choose(given["source"], config, named=bool(given["config_path"]))
-    source = sources.Source(
-        name,
-        config,
-        shell.warn,
-        shell.standard_input() if name == "-" else (),
-        shell.counted,
-        site.empty_means_idle,
-    )
-    chosen = choosing.chosen(given, bounded=not ids and name != "-")
-    if given["digest"]:
-        from gpu_accounting.report import digest
 
-        paths = digest.write(given["digest"], source.selected(chosen, ["user"]), chosen, site, shell.warn)
-        print(
-            "\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours."
-        )
-        return 0 if paths else 1
-    answer = request.Request(
-        chosen,
+def _report(
+    options: ReportOptions, ids: list[JobId], source: Source, selection: Selection, site: Site
+) -> int:
+    request = ReportRequest(
+        selection,
         site,
         ids,
-        _own(ids),
-        group_by=[key.lower() for key in given["group_by"]],
-        style=shell.style(),
-        **{key: given[key] for key in ("columns", "sort", "top", "processes", "unfold", "form")},
-    ).answer(source)
+        grouping=group_by(*(key.lower() for key in options.group_by)),
+        columns=options.columns,
+        sort=options.sort,
+        top=options.top,
+        processes=options.processes,
+        unfold=options.unfold,
+        form=options.form,
+        style=common.style(),
+    )
+    own_ids = _own(ids)
+    if own_ids and not options.group_by and selection == Selection() and options.source != "-":
+        from gpu_accounting.live import own_job
+
+        answer = own_job.answer(request, own_ids, source)
+    else:
+        answer = request.answer(source)
     print(answer.output)
     for remark in answer.remarks:
-        print(text.paragraph(remark), file=sys.stderr)
+        print(terminal.paragraph(remark), file=sys.stderr)
     return 0 if answer.succeeded else 1
 
 
-def _check(given: dict[str, Any]) -> None:
-    context = click.get_current_context()
-    typed = {
-        option.name: next(name for name in option.opts if name.startswith("--"))
-        for option in context.command.params
-        if option.name and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
-    }
+def _digest(directory: str, source: Source, selection: Selection, site: Site) -> int:
+    from gpu_accounting.actions import digest
+
+    paths = digest.write(directory, source.runs(selection, group_by("user")), selection, site, common.warn)
+    print("\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours.")
+    return 0 if paths else 1
+
+
+def _nodes(options: ReportOptions) -> int:
+    from gpu_accounting.live import free_gpus, screen
+
+    frame = free_gpus.frame(options.selection(), options.free)
+    return 0 if screen.Screen(options.form, common.style()).show([frame]) else 1
+
+
+def _live(options: ReportOptions, ids: list[JobId], site: Site) -> int:
+    from gpu_accounting.live import find_jobs, job_view, node_view, screen
+
+    interval = options.interval or _INTERVAL_SECONDS
+    redraws = options.form == "table" and sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+    if not ids and (own := find_jobs.own_job_id()):
+        ids = [JobId(own)]
+    frames = job_view.frames(ids, site, interval, common.warn) if ids else node_view.frames(interval)
+    with contextlib.closing(frames):
+        return 0 if screen.Screen(options.form, common.style(), options.once, redraws).show(frames) else 1
+
+
+def _check(options: ReportOptions) -> None:
+    typed = common.typed_options()
     for view, allowed in (("live", _LIVE), ("list_nodes", _NODES), ("free", _NODES)):
-        others = [flag for name, flag in typed.items() if name not in (*allowed, "form", "config_path")]
-        if view in typed and others:
-            raise click.UsageError(f"{others[0]} does not go with {typed[view]}")
-    if not given["live"] and (given["once"] or given["interval"]):
+        if view in typed:
+            common.allow_only([*allowed, "form", "config_path"], typed[view])
+    if not options.live and (options.once or options.interval):
         raise click.UsageError(f"{typed.get('once') or typed['interval']} goes with --live")
-    if given["live"] and given["form"] == "html" and not given["once"]:
+    if options.live and options.form == "html" and not options.once:
         raise click.UsageError("--format html holds one frame, so add --once")
-    if given["interval"] and math.isnan(given["interval"]):
+    if options.interval and math.isnan(options.interval):
         raise click.UsageError("--interval takes a number of seconds")
-    if given["processes"] and (not given["jobs"] or given["group_by"]):
+    if options.processes and (not options.jobs or options.group_by):
         raise click.UsageError("--processes goes with --job, and not with --group-by")
-    if given["digest"] and (given["jobs"] or given["group_by"]):
+    if options.digest and (options.jobs or options.group_by):
         raise click.UsageError("--digest does not go with --job or --group-by")
 
 
 def _own(ids: list[JobId]) -> list[JobId]:
-    """Those that name the job in which this command runs."""
+    """The ids that name the job in which this command runs."""
     job, array, task = (os.environ.get(f"SLURM_{key}_ID") for key in ("JOB", "ARRAY_JOB", "ARRAY_TASK"))
     return [
         one
@@ -165,4 +220,4 @@ def _own(ids: list[JobId]) -> list[JobId]:
 
 
 def main() -> None:
-    shell.run(command)
+    common.run(command)

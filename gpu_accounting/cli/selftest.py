@@ -5,23 +5,40 @@ from __future__ import annotations
 import math
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gpu_accounting.cli import shell
-from gpu_accounting.core.errors import FormatError, GpuAccountingError, UsageError
-from gpu_accounting.report import text
-from gpu_accounting.report.units import plain
+from gpu_accounting.admin.selftest import checks, job, recording, trials, view
+from gpu_accounting.cli import common
+from gpu_accounting.config import load_config
+from gpu_accounting.errors import FormatError, GpuAccountingError, UsageError
+from gpu_accounting.report.render import terminal
+from gpu_accounting.units import plain
 
 KINDS = ("memory", "duty", "together", "brief", "many")
 _SBATCH = ("partition", "account", "qos", "reservation", "nodelist", "gres")
-_OPTIONS_OF = {
-    "--replay": {"replay"},
-    "--slurm": {"slurm", "seconds", "timeout", "config_path", *_SBATCH},
-    "a test of this machine's GPU": {"gpu", "enable_accounting", "seconds", "only", "save"},
-}
+
+
+@dataclass(frozen=True)
+class SelftestOptions:
+    gpu: str | None
+    enable_accounting: bool
+    seconds: float
+    only: tuple[str, ...]
+    save: Path | None
+    replay: Path | None
+    slurm: bool
+    partition: str | None
+    account: str | None
+    qos: str | None
+    reservation: str | None
+    nodelist: str | None
+    gres: str
+    timeout: float
+    config_path: str | None
 
 
 @click.command(
@@ -72,21 +89,21 @@ _OPTIONS_OF = {
     show_default=True,
     help="With --slurm, cancel the job if it has not ended by then.",
 )
-@shell.config_option
-@click.pass_context
-def command(context: click.Context, /, **given: Any) -> int:
+@common.config_option
+def command(**values: Any) -> int:
     """Put known loads on a free GPU, and show expected beside measured. Takes about three minutes."""
-    mode = "--replay" if given["replay"] else "--slurm" if given["slurm"] else list(_OPTIONS_OF)[-1]
-    for option in context.command.params:
-        name = str(option.name)
-        typed = context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
-        if typed and name not in _OPTIONS_OF[mode]:
-            raise click.UsageError(f"{option.opts[-1]} does not go with {mode}")
-        if isinstance(given.get(name), float) and math.isnan(given[name]):
-            raise click.UsageError(f"{option.opts[-1]} takes a number")
-    if given["replay"]:
-        return _replay(given["replay"])
-    return _follow_job(given) if given["slurm"] else _test_here(given)
+    options = SelftestOptions(**values)
+    for option, value in (("--seconds", options.seconds), ("--timeout", options.timeout)):
+        if math.isnan(value):
+            raise click.UsageError(f"{option} takes a number")
+    if options.replay:
+        common.allow_only(["replay"], "--replay")
+        return _replay(options.replay)
+    if options.slurm:
+        common.allow_only(["slurm", "seconds", "timeout", "config_path", *_SBATCH], "--slurm")
+        return _follow_job(options)
+    common.allow_only(["gpu", "enable_accounting", "seconds", "only", "save"], "a test of this machine's GPU")
+    return _test_here(options)
 
 
 def _announce(message: str) -> None:
@@ -94,18 +111,16 @@ def _announce(message: str) -> None:
         print(plain(message), file=sys.stderr)
 
 
-def _test_here(given: dict[str, Any]) -> int:
-    from gpu_accounting.admin.selftest import checks, recording, trials, view
-
-    save = given["save"]
+def _test_here(options: SelftestOptions) -> int:
+    save = options.save
     if save and not (save.parent.is_dir() and os.access(save if save.exists() else save.parent, os.W_OK)):
-        raise UsageError(f"cannot write {save}: no permission, or no such directory; name another")
+        raise UsageError(f"cannot write {save}: no permission, or no such directory", "name another")
     recorded, failure = trials.run(
-        given["gpu"],
-        given["seconds"],
-        given["only"] or KINDS,
-        given["enable_accounting"],
-        shell.warn,
+        options.gpu,
+        options.seconds,
+        options.only or KINDS,
+        options.enable_accounting,
+        common.warn,
         _announce,
     )
     try:
@@ -114,31 +129,29 @@ def _test_here(given: dict[str, Any]) -> int:
     finally:
         found = checks.replay(recorded)
         if found:
-            print(text.terminal(view.page(recorded, found), shell.style()))
+            print(terminal.render(view.page(recorded, found), common.style()))
     if failure:
         raise failure
     return view.status(found)
 
 
 def _replay(path: Path) -> int:
-    from gpu_accounting.admin.selftest import checks, recording, view
-
     try:
         recorded = recording.decode(path.read_bytes())
     except FormatError as error:
-        raise UsageError(f"cannot replay {path}: {error}; name a file that selftest --save wrote") from error
+        raise UsageError(
+            f"cannot replay {path}: {error}", "name a file that selftest --save wrote"
+        ) from error
     found = checks.replay(recorded)
-    print(text.terminal(view.page(recorded, found), shell.style()))
+    print(terminal.render(view.page(recorded, found), common.style()))
     if recorded.stopped:
         raise GpuAccountingError(f"that test was cut short: {recorded.stopped}")
     return view.status(found)
 
 
-def _follow_job(given: dict[str, Any]) -> int:
-    from gpu_accounting.admin.selftest import job, view
-
-    options = [f"--{name}={given[name]}" for name in _SBATCH if given[name]]
-    config = shell.load_config(given["config_path"])
-    summary, found = job.follow(options, given["seconds"], given["timeout"], config, shell.warn, _announce)
-    print(text.terminal(view.job_page(summary, found), shell.style()))
+def _follow_job(options: SelftestOptions) -> int:
+    for_sbatch = [f"--{name}={value}" for name in _SBATCH if (value := getattr(options, name))]
+    config = load_config(options.config_path)
+    summary, found = job.follow(for_sbatch, options.seconds, options.timeout, config, common.warn, _announce)
+    print(terminal.render(view.job_page(summary, found), common.style()))
     return view.status(found)

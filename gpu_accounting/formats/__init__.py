@@ -1,1 +1,1 @@
-"""Pure readers and writers of the comment and of sacct's text."""
+"""How records and comments are stored. Pure."""

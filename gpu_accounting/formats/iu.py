@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from gpu_accounting.core import notes
-from gpu_accounting.core.errors import FormatError
-from gpu_accounting.core.record import DRIVER_KEEPS
-from gpu_accounting.core.usage import WHOLE, GpuUsage, NodeUsage
+from gpu_accounting.errors import FormatError
 from gpu_accounting.formats import storable
+from gpu_accounting.model import notes
+from gpu_accounting.model.metrics import WHOLE
+from gpu_accounting.model.readings import DRIVER_KEEPS
+from gpu_accounting.model.usage import GpuUsage, NodeUsage
 
 _KEYS = "serial|pid|time|startTime|gpuUtilization|memoryUtilization|maxMemoryUsage"
 # The script only appended, so a [] in the middle of other text is not its own.
@@ -20,15 +21,15 @@ _SEPARATOR = re.compile(r",? ?")
 _DECODER = json.JSONDecoder()
 
 
-class Array(NamedTuple):
+class ProcessArray(NamedTuple):
     start: int
     end: int
     entries: list[dict[str, Any]]
     whole: bool  # False: the column's size cut it off
 
 
-def find(comment: str) -> list[Array]:
-    arrays: list[Array] = []
+def find(comment: str) -> list[ProcessArray]:
+    arrays: list[ProcessArray] = []
     position = 0
     while match := _START.search(comment, position):
         entries = []
@@ -42,7 +43,7 @@ def find(comment: str) -> list[Array]:
             position += len(_SEPARATOR.findall(comment[position : position + 2])[0])
         whole = comment.startswith("]", position)
         position += whole
-        arrays.append(Array(match.start(), position, entries, whole))
+        arrays.append(ProcessArray(match.start(), position, entries, whole))
     return arrays
 
 

@@ -9,8 +9,8 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
-from gpu_accounting.core.runs import Run
-from gpu_accounting.core.usage import NodeUsage, Usage
+from gpu_accounting.model.usage import NodeUsage, Usage
+from gpu_accounting.slurm.runs import Run
 
 _BLOB = re.compile(r"JS1:([A-Za-z0-9+/]+={0,2})")
 _UNPACKED_LIMIT = 4 * 2**20

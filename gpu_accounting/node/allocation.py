@@ -9,19 +9,18 @@ from __future__ import annotations
 import re
 import time
 
-from gpu_accounting import slurm_commands
-from gpu_accounting.core.config import Config
-from gpu_accounting.core.errors import SourceError
-from gpu_accounting.node.environment import Job
-from gpu_accounting.node.gres import Layout
+from gpu_accounting.config import Config
+from gpu_accounting.errors import SourceError
 from gpu_accounting.node.state import NodeState
+from gpu_accounting.slurm.gpu_order import Layout
+from gpu_accounting.slurm.variables import HookJob
 
 _LONGEST_SECONDS = 10
 # For jobs that most likely have no GPUs. It bounds what a storm of them costs slurmctld.
 ASKS_A_MINUTE = 30
 
 
-def completed(job: Job, layout: Layout, state: NodeState, config: Config, until: float) -> Job:
+def completed(job: HookJob, layout: Layout, state: NodeState, config: Config, until: float) -> HookJob:
     """The job with all of its GPUs. Slurm has until then (monotonic) to answer."""
     if not _must_ask(job, layout, state):
         return job
@@ -31,7 +30,7 @@ def completed(job: Job, layout: Layout, state: NodeState, config: Config, until:
     return job._replace(devices=tuple(dict.fromkeys([*map(str, indexes), *job.devices])))
 
 
-def _must_ask(job: Job, layout: Layout, state: NodeState) -> bool:
+def _must_ask(job: HookJob, layout: Layout, state: NodeState) -> bool:
     if not layout.whole_gpus or not layout.is_nvidia:
         return False
     if job.devices:
@@ -42,14 +41,14 @@ def _must_ask(job: Job, layout: Layout, state: NodeState) -> bool:
     return state.take_turn_to_ask(ASKS_A_MINUTE)
 
 
-def _gpus_in_use(job: Job, state: NodeState) -> int:
+def _gpus_in_use(job: HookJob, state: NodeState) -> int:
     """Those that other jobs hold whole. A Prolog before the GPU's last Epilog is of a run that is over."""
-    released = {one.identity.uuid: one.at for visit in state.last_harvests() for one in visit.snapshots}
+    released = {one.identity.uuid: one.at for note in state.last_harvests() for one in note.snapshots}
     held = {
         one.identity.uuid
-        for visit in state.open_prologs()
-        for one in visit.snapshots
-        if visit.job_id != job.job_id
+        for note in state.open_prologs()
+        for one in note.snapshots
+        if note.job_id != job.job_id
         and one.divisions is None
         and one.identity.minor is not None
         and one.at > released.get(one.identity.uuid, 0)
@@ -57,11 +56,11 @@ def _gpus_in_use(job: Job, state: NodeState) -> int:
     return len(held)
 
 
-def _ask(job: Job, config: Config, until: float) -> list[int]:
-    from gpu_accounting.formats import scontrol
+def _ask(job: HookJob, config: Config, until: float) -> list[int]:
+    from gpu_accounting.slurm import commands, scontrol  # most Prologs do without them
 
     def ask(*command: str) -> str:
-        return slurm_commands.ask(config, list(command), max(0.01, until - time.monotonic()))
+        return commands.ask(*command, config=config, seconds=max(0.01, until - time.monotonic()))
 
     found = scontrol.held_on(ask("scontrol", "--details", "show", "job", str(job.job_id)), job.node)
     if len(found) > 1:  # the id also stands for a whole array, or a heterogeneous job

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpu_accounting.core import arithmetic, notes
-from gpu_accounting.core.record import Process
-from gpu_accounting.node.snapshot import Snapshot, seconds_between
+from gpu_accounting.model import arithmetic, notes
+from gpu_accounting.model.readings import Process, Snapshot, seconds_between
 
 # Shares of the power limit. Real cards rest at a tenth of it; a small card that is kept awake, at 40 %.
 RESTING = 0.25
@@ -23,7 +22,7 @@ _SETTLED_SECONDS = 30
 
 
 def counter_fell(first: int | None, last: int | None) -> bool:
-    """It starts again from 0 when the GPU is reset or the driver loaded."""
+    """Whether the counter started again, as it does when the GPU is reset or the driver loaded."""
     return first is not None and last is not None and last < first - _JITTER_MILLIJOULES
 
 
@@ -37,7 +36,7 @@ def margin_watts(idle_watts: float, limit_watts: int, share: float = _CLOSE) -> 
 
 
 def used_millijoules(before: Snapshot, now: Snapshot) -> int | None:
-    """None unless the counter ran on from one snapshot to the other."""
+    """The energy between two snapshots. None unless the counter ran on from one to the other."""
     first, last = before.energy_millijoules, now.energy_millijoules
     if first is None or last is None or last < first:
         return None

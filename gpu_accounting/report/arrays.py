@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 
-from gpu_accounting.core.arithmetic import from_thousandths, known_max
-from gpu_accounting.core.site import Site
-from gpu_accounting.core.usage import Totals, add
-from gpu_accounting.report import findings, units, words
+from gpu_accounting import units
+from gpu_accounting.model.arithmetic import from_thousandths, known_max
+from gpu_accounting.model.metrics import Totals, add
+from gpu_accounting.report import findings
 from gpu_accounting.report.findings import Finding
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.site_config import Site
 
 _OUTLIER_POINTS = 25
 _NAMED_OUTLIERS = 5
@@ -21,7 +21,7 @@ _OF_MEMORY = ("smaller_gpu", "memory_full")
 
 
 @dataclass(frozen=True)
-class Array:
+class JobArray:
     runs: list[Summary]
 
     @property
@@ -44,22 +44,33 @@ class Array:
         )
 
     @property
+    def _percents(self) -> list[float]:
+        return [share for share, _ in self.shares]
+
+    @property
+    def _median(self) -> float:
+        from statistics import median  # it takes 4 ms to import, which a single job's report need not pay
+
+        return median(self._percents)
+
+    @property
     def gpu_count(self) -> float | None:
-        """Of its largest task."""
+        """The number of GPUs of its largest task."""
         return from_thousandths(known_max(one.totals.milligpus for one in self.runs))
 
     @property
     def spread(self) -> list[float] | None:
-        return [self.shares[0][0], self.shares[-1][0]] if self.shares else None
+        return [min(self._percents), max(self._percents)] if self.shares else None
 
     @property
     def outliers(self) -> list[tuple[float, str]]:
-        """The farthest from the median first."""
+        """The tasks that are far from the median, the farthest first."""
         if len(self.shares) < 3:
             return []
-        middle = median(share for share, _ in self.shares)
-        far = [pair for pair in self.shares if abs(pair[0] - middle) >= _OUTLIER_POINTS]
-        return sorted(far, key=lambda pair: -abs(pair[0] - middle))
+        middle = self._median
+        distances = {(share, task): abs(share - middle) for share, task in self.shares}
+        far = [one for one in self.shares if distances[one] >= _OUTLIER_POINTS]
+        return sorted(far, key=lambda one: -distances[one])
 
     @property
     def fullest(self) -> Summary | None:
@@ -67,7 +78,7 @@ class Array:
         return max(known, key=lambda summary: summary.totals.peak_memory_upper_mib or 0, default=None)
 
     def findings(self, site: Site) -> list[Finding]:
-        """Those that hold for at least half of the runs. Advice on memory goes by the fullest."""
+        """The findings that hold for at least half of the runs. Advice on memory goes by the fullest."""
         judged = [one for one in self.runs if one.has_record and findings.can_judge(one, site.thresholds)]
         found = [(one, finding) for one in judged for finding in findings.of(one, site)]
         counts = Counter(finding.code for _, finding in found)
@@ -87,9 +98,9 @@ class Array:
         return list(chosen.values())
 
     def describe(self) -> str:
-        sentences = [f"Array {self.label} has {words.count(self.task_count, 'task')} here."]
+        sentences = [f"Array {self.label} has {units.count(self.task_count, 'task')} here."]
         if self.shares:
-            low, middle, high = self.shares[0][0], median(s for s, _ in self.shares), self.shares[-1][0]
+            low, middle, high = min(self._percents), self._median, max(self._percents)
             sentences.append(
                 f"Utilisation runs from {units.percent(low)} to {units.percent(high)},"
                 f" with a median of {units.percent(middle)}."
@@ -104,28 +115,28 @@ class Array:
         return " ".join(sentences)
 
 
-def fold(summaries: Iterable[Summary]) -> list[Summary | Array]:
-    """Each array of several tasks in the place of its first."""
+def fold(summaries: Iterable[Summary]) -> list[Summary | JobArray]:
+    """Put each array of several tasks in the place of its first."""
     groups: dict[object, list[Summary]] = {}
     for summary in summaries:
         row = summary.run.last
         groups.setdefault(
             (row.cluster, row.array_job, row.user) if row.array_job else id(summary), []
         ).append(summary)
-    folded: list[Summary | Array] = []
+    folded: list[Summary | JobArray] = []
     for runs in groups.values():
-        folded += [Array(runs)] if Array(runs).task_count > 1 else runs
+        folded += [JobArray(runs)] if JobArray(runs).task_count > 1 else runs
     return folded
 
 
-def runs_of(item: Summary | Array) -> list[Summary]:
-    return item.runs if isinstance(item, Array) else [item]
+def runs_of(item: Summary | JobArray) -> list[Summary]:
+    return item.runs if isinstance(item, JobArray) else [item]
 
 
-def findings_of(item: Summary | Array, site: Site) -> list[Finding]:
-    return item.findings(site) if isinstance(item, Array) else findings.of(item, site)
+def findings_of(item: Summary | JobArray, site: Site) -> list[Finding]:
+    return item.findings(site) if isinstance(item, JobArray) else findings.of(item, site)
 
 
-def id_of(item: Summary | Array) -> str:
-    """As --job takes it."""
-    return item.label if isinstance(item, Array) else item.run.last.label
+def id_of(item: Summary | JobArray) -> str:
+    """The id as --job takes it."""
+    return item.label if isinstance(item, JobArray) else item.run.last.label

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpu_accounting.core import times, trust
-from gpu_accounting.core.errors import UsageError
-from gpu_accounting.core.site import Site
-from gpu_accounting.report import units
-from gpu_accounting.report.units import UNKNOWN
+from gpu_accounting import units
+from gpu_accounting.errors import UsageError
+from gpu_accounting.model import trust
+from gpu_accounting.model.metrics import COUNT, LISTED, MIB, Metric
+from gpu_accounting.model.sums import GROUP_PLACES
+from gpu_accounting.site_config import Site
+from gpu_accounting.slurm import times
+from gpu_accounting.units import UNKNOWN
 
 Show = Callable[[Any, Mapping[str, Any]], str]
 
@@ -79,16 +82,21 @@ def _by_key(*columns: Column) -> dict[str, Column]:
     return {column.key: column for column in columns}
 
 
+def _of_metric(metric: Metric) -> Column:
+    shown = {MIB: units.memory, COUNT: "{:,.0f}".format}.get(metric.unit, units.amount)
+    return figure(metric.list_key, metric.heading, shown)
+
+
+# CSV goes by the order of JOB and GROUP. A metric that is not placed in them comes last.
+_METRICS = _by_key(*map(_of_metric, LISTED))
+_METRICS["peak_memory_mib"] = _METRICS["peak_memory_mib"]._replace(show=_memory)
 _COMMON = [
     *(text(key, key.title(), UNKNOWN) for key in ("user", "account", "partition", "cluster")),
     text("qos", "QOS", UNKNOWN),
-    figure("gpu_hours", "GPU-h", units.amount),
-    figure("measured_gpu_hours", "Measured", units.amount),
-    figure("busy_gpu_hours", "Busy", units.amount),
+    *(_METRICS[key] for key in ("gpu_hours", "measured_gpu_hours", "busy_gpu_hours")),
     figure("idle_gpu_hours", "Idle", units.amount),
     Column("utilization", "Util", share),
-    Column("peak_memory_mib", "Peak mem", _memory),
-    figure("kwh", "kWh", units.amount),
+    *(_METRICS[key] for key in ("peak_memory_mib", "kwh")),
     figure("cost", "Cost", "{:,.2f}".format, "no rate"),
     text("notes", "Notes"),
 ]
@@ -109,6 +117,7 @@ JOB = _by_key(
     text("findings", "Findings"),
     figure("age_seconds", "Age", _seconds),
     figure("idle_for_seconds", "Idle for", _seconds),
+    *_METRICS.values(),
 )
 SO_FAR = ("age_seconds", "idle_for_seconds")
 JOB_DEFAULT = (
@@ -123,9 +132,6 @@ JOB_DEFAULT = (
     "peak_memory_mib",
 )
 
-GROUP_FIELDS = ("user", "account", "partition", "qos", "cluster")
-GROUP_PLACES = ("node", "model")
-GROUP_KEYS = (*GROUP_FIELDS, *GROUP_PLACES, *times.PERIODS)
 GROUP = _by_key(
     *(text(key, key.title(), UNKNOWN) for key in (*GROUP_PLACES, *times.PERIODS)),
     figure("jobs", "Jobs", "{:,}".format),
@@ -133,6 +139,7 @@ GROUP = _by_key(
     figure("co2_kg", "CO2 kg", units.amount),
     figure("slice_hours", "MIG slice-h", units.amount),
     figure("unpriced_hours", "Unpriced h", units.amount),
+    *_METRICS.values(),
 )
 GROUP_DEFAULT = (
     "jobs",
@@ -173,12 +180,12 @@ PROCESS = [
 
 
 def choose(table: Mapping[str, Column], words: Iterable[str]) -> list[Column]:
-    """By key or by heading, in any letter case."""
+    """Find columns by key or by heading, in any letter case."""
     names = {**{column.head.lower(): column for column in table.values()}, **table}
     try:
         return [names[word.lower().replace("utilisation", "utilization")] for word in words]
     except KeyError as error:
-        raise UsageError(f"there is no column {error} here; choose from {', '.join(table)}") from error
+        raise UsageError(f"there is no column {error} here", f"choose from {', '.join(table)}") from error
 
 
 def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
@@ -191,7 +198,7 @@ def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
 def ordered(
     rows: list[dict[str, Any]], table: Mapping[str, Column], words: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """Figures sort largest first and text from A, unless a + or - says otherwise. Unknown goes last."""
+    """Sort rows: figures largest first and text from A, unless a + or - says otherwise. Unknown goes last."""
     for word in reversed(words):
         [column] = choose(table, [word.lstrip("+-")])
         down = word.startswith("-") or not (column.is_text or word.startswith("+"))
@@ -206,5 +213,5 @@ def _sortable(row: Mapping[str, Any], key: str) -> Any:
 
 
 def present(keys: Iterable[str], rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The watcher's columns are shown unasked only where it ran."""
+    """The keys that some row has. The watcher's columns are shown unasked only where it ran."""
     return [key for key in keys if any(key in row for row in rows)]

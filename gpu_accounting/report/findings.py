@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpu_accounting.core import notes, trust
-from gpu_accounting.core.site import Site, Thresholds
-from gpu_accounting.core.usage import GpuUsage, add
-from gpu_accounting.report import units, words
+from gpu_accounting import units
+from gpu_accounting.model import notes, trust
+from gpu_accounting.model.metrics import add
+from gpu_accounting.model.usage import GpuUsage
+from gpu_accounting.report import explain
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.site_config import Site, Thresholds
+from gpu_accounting.slurm.runs import Run
 
 # Slurm does not store that a job was interactive. These are the names that such jobs get by default.
 _INTERACTIVE = re.compile(
@@ -59,8 +62,12 @@ def _is_sure(gpu: GpuUsage) -> bool:
     return trust.of(gpu.totals).is_whole and gpu.totals.notes.isdisjoint({notes.TRUNCATED, notes.SHARED})
 
 
+def _part_of_run(seconds: float, run: Run) -> str:
+    return f"{units.spoken_duration(seconds * 1000)} of the {units.spoken_duration(run.elapsed_ms)} run"
+
+
 def _ranks(gpu: GpuUsage) -> int:
-    """Processes that each lived for over half of the run were all alive at its middle."""
+    """How many processes lived for over half of the run, and so were all alive at its middle."""
     return sum(2 * process.milliseconds > (gpu.totals.gpu_ms or 0) for process in gpu.processes or ())
 
 
@@ -70,7 +77,7 @@ def _unused(summary: Summary, sure: list[tuple[str, GpuUsage]]) -> Iterator[Find
         return
     held = (summary.totals.milligpus or 0) // 1000
     evidence = (
-        f"No process ran on {words.which([(node, gpu.identity.index) for node, gpu in unused], summary)}."
+        f"No process ran on {explain.which([(node, gpu.identity.index) for node, gpu in unused], summary)}."
     )
     ranks = 0
     for name in {node for node, _ in unused}:
@@ -96,7 +103,7 @@ def _unused(summary: Summary, sure: list[tuple[str, GpuUsage]]) -> Iterator[Find
         yield Finding("unused_gpus", evidence, advice)
     else:
         yield Finding(
-            "unused_gpus", evidence, f"Ask for {words.count(held - len(unused), 'GPU')}, not {held}."
+            "unused_gpus", evidence, f"Ask for {units.count(held - len(unused), 'GPU')}, not {held}."
         )
 
 
@@ -121,14 +128,16 @@ def _low_power(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> It
             draws.append(
                 (totals.energy_joules / (totals.measured_ms / 1000), limit_watts, totals.utilization)
             )
-    low = [draw for draw in draws if 100 * draw[0] / draw[1] < limits.low_power_percent]
+    low = [
+        (watts, most, busy) for watts, most, busy in draws if 100 * watts / most < limits.low_power_percent
+    ]
     # A Prolog that ran at a late first step counted only some of the energy.
     late = any((gpu.first_start or 0) - summary.run.start > summary.run.elapsed_ms / 10_000 for gpu in used)
     if low and not (late and summary.run.last.dated):
         watts, limit_watts, utilization = min(low)
         yield Finding(
             "low_power",
-            f"{words.count(len(low), 'GPU')} looked {units.percent(utilization)} busy at as little as"
+            f"{units.count(len(low), 'GPU')} looked {units.percent(utilization)} busy at as little as"
             f" {watts:.0f} W of {limit_watts} W.",
             "A job that hangs in NCCL looks like that. Check its progress, and set a timeout there.",
         )
@@ -147,7 +156,7 @@ def _barely_filled(used: list[GpuUsage], limits: Thresholds) -> Iterator[Finding
         sm_activity, utilization = min(thin)
         yield Finding(
             "barely_filled",
-            f"{words.count(len(thin), 'GPU')} had work {units.percent(utilization)} of the time,"
+            f"{units.count(len(thin), 'GPU')} had work {units.percent(utilization)} of the time,"
             f" but as little as {units.percent(sm_activity)} SM activity.",
             "Its kernels are too small to fill it. Use larger batches, or a smaller GPU or a share of one.",
         )
@@ -173,9 +182,8 @@ def _idle_stretch(
     return [
         Finding(
             "idle_stretch",
-            f"A GPU did nothing for {units.duration(seconds * 1000)} on end,"
-            f" of {units.duration(run.elapsed_ms)}.",
-            "See in the timeline when, and move what the job does then into a job without GPUs.",
+            f"A GPU was idle for {_part_of_run(seconds, run)}, without a break.",
+            "Find that time in the timeline, and move what the job does then into a job without GPUs.",
         )
     ]
 
@@ -193,7 +201,7 @@ def _low_utilization(summary: Summary, used: list[GpuUsage], limits: Thresholds)
         yield Finding("idle_session", f"{evidence}, in what looks like an interactive session.", advice)
         return
     if row.cpus and row.count("gpu"):
-        evidence += f", with {words.count(round(row.cpus / row.count('gpu'), 1), 'CPU')} for each GPU"
+        evidence += f", with {units.count(round(row.cpus / row.count('gpu'), 1), 'CPU')} for each GPU"
     advice = "If it waits for input, use more CPUs and loader workers. If not, try larger batches."
     yield Finding("low_utilization", f"{evidence}.", advice)
 
@@ -204,17 +212,16 @@ def _waits(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> Iterat
     if not used or not all(starts) or not run.last.dated or any(row.suspended_seconds for row in run.rows):
         return
     long_seconds = max(limits.wait_minutes * 60, limits.wait_percent / 100 * run.elapsed_ms / 1000)
-    of_run = f"of {units.duration(run.elapsed_ms)}"
     if (seconds := min(starts) - run.start) >= long_seconds:
         yield Finding(
             "late_start",
-            f"{units.duration(round(seconds * 1000))} {of_run} passed before the first GPU process.",
+            f"{_part_of_run(seconds, run)} passed before the first GPU process.",
             "Download, build and preprocess in a job without GPUs, and chain the two with --dependency.",
         )
     if (seconds := run.end - max(ends)) >= long_seconds:
         yield Finding(
             "late_end",
-            f"{units.duration(round(seconds * 1000))} {of_run} passed after the last GPU process.",
+            f"{_part_of_run(seconds, run)} passed after the last GPU process.",
             "Let the job end with its GPU work, and do what follows in a job without GPUs.",
         )
 
@@ -222,10 +229,10 @@ def _waits(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> Iterat
 def _memory(used: list[GpuUsage], site: Site) -> Iterator[Finding]:
     limits = site.thresholds
     sizes = [(gpu.totals.peak_memory_mib, gpu.identity.memory_total_mib) for gpu in used]
-    known = [(peak_mib, total_mib) for peak_mib, total_mib in sizes if peak_mib and total_mib]
+    known = [(peak / total, peak, total) for peak, total in sizes if peak and total]
     if not known or len(known) < len(used):
         return
-    peak_mib, total_mib = max(known, key=lambda pair: pair[0] / pair[1])
+    _, peak_mib, total_mib = max(known)
     if 100 * peak_mib / total_mib >= limits.memory_full_percent:
         yield Finding(
             "memory_full",

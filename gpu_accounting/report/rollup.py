@@ -2,149 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Optional
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from gpu_accounting.core import history, times
-from gpu_accounting.core.errors import UsageError
-from gpu_accounting.core.selection import Selection
-from gpu_accounting.core.site import Site
-from gpu_accounting.core.usage import Usage
-from gpu_accounting.report import pieces
-from gpu_accounting.report.columns import GROUP_FIELDS, GROUP_KEYS, GROUP_PLACES
-from gpu_accounting.report.groups import RUNNING, Group
-from gpu_accounting.report.pieces import Kinds
+from gpu_accounting.model import notes
+from gpu_accounting.model.metrics import Totals, add
+from gpu_accounting.model.selection import FOREVER, Selection
+from gpu_accounting.model.sums import Grouping, Kinds, Sum, kinds_of
+from gpu_accounting.model.usage import Usage
+from gpu_accounting.report.groups import Group
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.site_config import Site
+from gpu_accounting.slurm import times
 
-# Allocated, reported, measured and busy milliseconds; joules; peak MiB.
-Figures = Sequence[Optional[float]]
+_MOST_PARTS = 32  # adding totals up in batches is several times quicker than one by one
+
+
+@dataclass
+class _Cell:
+    """The runs of one group that have the same kinds of GPU and the same notes."""
+
+    jobs: int = 0
+    jobs_in_total: int = 0  # a run that spans several groups counts in the total once
+    reported_ms: float = 0
+    parts: list[Totals] = field(default_factory=list)
+
+
+class RollupRows(NamedTuple):
+    groups: list[dict[str, Any]]  # in the order of their keys
+    total: dict[str, Any]
 
 
 class Rollup:
-    def __init__(self, keys: Sequence[str], selection: Selection) -> None:
-        if unknown := [key for key in keys if key not in GROUP_KEYS]:
-            raise UsageError(f"cannot group by {unknown[0]!r}; choose from {', '.join(GROUP_KEYS)}")
-        periods = [key for key in keys if key in times.PERIODS]
-        if len(periods) > 1:
-            raise UsageError(f"cannot group by both {periods[0]} and {periods[1]}; choose one")
-        self.keys = list(keys)
-        self.period = periods[0] if periods else None
-        self.fields = [key for key in keys if key != self.period]
-        self.takes_sums = selection.is_simple and set(self.fields) <= set(GROUP_FIELDS)
+    def __init__(self, grouping: Grouping, selection: Selection) -> None:
+        self._grouping, self._period = grouping, grouping.period
         self._start, self._end = selection.start, selection.end
-        self._bucket = ("", 0, 0)
-        # By group, bucket, kinds and notes: runs in the group, runs in the total, and the figures.
-        self._cells: dict[tuple[Any, str, Kinds, str], list[Any]] = {}
+        self._bucket_name, self._bucket_start, self._bucket_end = "", 0, 0 if self._period else FOREVER**2
+        self._cells: defaultdict[tuple[tuple[str, ...], str, Kinds, frozenset[str]], _Cell] = defaultdict(
+            _Cell
+        )
 
-    def edges(self, start: float, end: float) -> list[int]:
-        """The starts of the buckets between two times, and the end of the last."""
-        edges = list(times.bucket(self.period or "", start)[1:])
-        while edges[-1] <= end:
-            edges.append(times.bucket(self.period or "", edges[-1])[2])
-        return edges
+    def add(self, item: Sum | Summary) -> None:
+        if isinstance(item, Sum):
+            self._add_sum(item, None)
+            return
+        run = item.run
+        if item.age_seconds is not None:  # a sum must not depend on when the watchers last spoke
+            item = Summary(run, Usage())
+        counted_in: set[object] = set()
+        for part in (_by_place if self._grouping.is_by_place else _by_row)(item, self._grouping.fields):
+            if not run.last.end:
+                part = part._replace(totals=part.totals._replace(notes=frozenset({notes.RUNNING})))
+            if run.last.dated:
+                self._add_sum(part, counted_in)
+            else:
+                self._count(part, "", 1, counted_in)
 
-    def add(
-        self,
-        values: Any,
-        start: float,
-        end: float,
-        kinds: Kinds,
-        codes: str,
-        figures: Figures,
-        seen: set[Any] | None = None,
-    ) -> None:
-        """Add a run, or with `seen` one of several parts of a run. This is a hot loop."""
+    def _add_sum(self, part: Sum, counted_in: set[object] | None) -> None:
+        """Add what lies in the window, to each bucket that it touches. This is a hot loop."""
+        start, end = part.start, part.end
         low = start if start > self._start else self._start
         high = end if end < self._end else self._end
         if low > high or low >= self._end or (low == high and start < end):
             return
-        first = 1
         while True:
-            name, until = "", high
-            if self.period:
-                if not self._bucket[1] <= low < self._bucket[2]:
-                    self._bucket = times.bucket(self.period, low)
-                name, until = self._bucket[0], min(high, self._bucket[2])
-            jobs = 1
-            if seen is not None:
-                jobs, first = (values, name) not in seen, not seen
-                seen.add((values, name))
-            share = (until - low) / (end - start) if end > start else 1
-            self._count((values, name, kinds, codes), jobs, first, figures, share)
+            if self._period and not self._bucket_start <= low < self._bucket_end:
+                self._bucket_name, self._bucket_start, self._bucket_end = times.bucket(self._period, low)
+            until = high if high < self._bucket_end else self._bucket_end
+            if until < high and counted_in is None:
+                counted_in = set()
+            self._count(
+                part, self._bucket_name, (until - low) / (end - start) if end > start else 1, counted_in
+            )
             if until >= high:
                 return
-            low, first = until, 0
+            low = until
 
-    def add_sum(self, values: Any, start: float, kinds: Kinds, codes: str, figures: Figures) -> None:
-        """Add runs that lie within one bucket. `figures` begins with their number."""
-        name = times.bucket(self.period, start)[0] if self.period else ""
-        jobs = int(figures[0] or 0)
-        self._count((values, name, kinds, codes), jobs, jobs, figures[1:], 1)
+    def _count(self, part: Sum, bucket: str, share: float, counted_in: set[object] | None) -> None:
+        """Add a share of a part. `counted_in` has the groups that already count a divided run."""
+        values, _, _, kinds, totals, reported_ms, jobs = part
+        cell = self._cells[values, bucket, kinds, totals.notes]
+        if not counted_in:
+            cell.jobs_in_total += jobs
+        if not counted_in or (values, bucket) not in counted_in:
+            cell.jobs += jobs
+        if counted_in is not None:
+            counted_in.add((values, bucket))
+        cell.reported_ms += reported_ms * share
+        cell.parts.append(totals if share == 1 else totals.part(share))
+        if len(cell.parts) >= _MOST_PARTS:
+            cell.parts = [add(cell.parts)]
 
-    def _count(
-        self, key: tuple[Any, str, Kinds, str], jobs: int, first: int, figures: Figures, share: float
-    ) -> None:
-        cell = self._cells.get(key)
-        if cell is None:
-            cell = self._cells[key] = [0, 0, 0, 0, 0, 0, None, None]
-        gpu_ms, reported_ms, measured_ms, busy_ms, joules, peak_mib = figures
-        cell[0] += jobs
-        cell[1] += first
-        if gpu_ms:
-            cell[2] += gpu_ms * share
-        if reported_ms:
-            cell[3] += reported_ms * share
-        if measured_ms:
-            cell[4] += measured_ms * share
-        if busy_ms:
-            cell[5] += busy_ms * share
-        if joules is not None:
-            cell[6] = (cell[6] or 0) + joules * share
-        if peak_mib is not None and (cell[7] is None or peak_mib > cell[7]):
-            cell[7] = peak_mib
-
-    def add_summary(self, summary: Summary) -> None:
-        run = summary.run
-        if summary.age_seconds is not None:  # a sum must not depend on when the watchers last spoke
-            summary = Summary(run, Usage())
-        seen: set[Any] = set()
-        divide = pieces.by_place if set(GROUP_PLACES) & set(self.fields) else pieces.by_row
-        for piece in divide(summary):
-            values = tuple(
-                piece.place[key] if key in GROUP_PLACES else getattr(run.last, key) for key in self.fields
-            )
-            totals = piece.totals
-            parts = [
-                totals.gpu_ms,
-                piece.reported_ms,
-                totals.measured_ms,
-                totals.busy_ms,
-                totals.energy_joules,
-            ]
-            figures = [
-                *(None if part is None else part * piece.share for part in parts),
-                totals.peak_memory_mib,
-            ]
-            codes = ",".join(sorted(totals.notes if run.last.end else {RUNNING}))
-            if run.last.dated:
-                self.add(values, piece.start, piece.end, piece.kinds, codes, figures, seen)
-            else:
-                self._count((values, "", piece.kinds, codes), values not in seen, not seen, figures, 1)
-                seen.add(values)
-
-    def result(self, site: Site) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        """A row for each group, in the order of their keys, and the total."""
-        groups: dict[tuple[str, ...], Group] = {}
+    def result(self, site: Site) -> RollupRows:
+        keys = self._grouping.keys
+        groups: defaultdict[tuple[str, ...], Group] = defaultdict(Group)
         total = Group()
-        for (values, name, kinds, codes), (jobs, first, *cell) in self._cells.items():
-            named = dict(zip(self.fields, values))
-            if site.empty_means_idle and set(codes.split(",")) >= history.EMPTY_ARRAY:
-                cell[2] = cell[1]  # the ledger's sums: all that was reported counts as measured
-            group = groups.setdefault(tuple(named.get(key, name) for key in self.keys), Group())
-            group.add(jobs, cell, kinds, set(codes.split(",")), site.rates)
-            total.add(first, cell, kinds, set(codes.split(",")), site.rates)
+        for (values, bucket, kinds, _), cell in self._cells.items():
+            named, totals = dict(zip(self._grouping.fields, values)), add(cell.parts)
+            group = groups[tuple(named.get(key, bucket) for key in keys)]
+            group.add(cell.jobs, totals, cell.reported_ms, kinds, site.rates)
+            total.add(cell.jobs_in_total, totals, cell.reported_ms, kinds, site.rates)
         rows = [
-            {**{key: value or None for key, value in zip(self.keys, values)}, **groups[values].figures(site)}
+            {**{key: value or None for key, value in zip(keys, values)}, **groups[values].figures(site)}
             for values in sorted(groups)
         ]
-        return rows, total.figures(site)
+        return RollupRows(rows, total.figures(site))
+
+
+def _by_row(summary: Summary, fields: Sequence[str]) -> Iterator[Sum]:
+    """Divide a run by Slurm's rows, of which a resized run has several."""
+    run = summary.run
+    values = tuple(getattr(run.last, field) for field in fields)
+    weights = [(row.count("gpu") if run.gpu_ms else 1) * milliseconds for row, milliseconds in run.spans]
+    start, reported_ms = run.start, summary.usage.reported.gpu_ms or 0
+    for row, weight in zip(run.rows, weights):
+        end = max(start, row.end or row.reached)
+        share = weight / sum(weights) if sum(weights) else 1 / len(weights)
+        yield Sum(values, start, end, kinds_of(row.gres), summary.totals.part(share), reported_ms * share)
+        start = end
+
+
+def _by_place(summary: Summary, fields: Sequence[str]) -> Iterator[Sum]:
+    """Divide a run by node and GPU model. GPUs without a record go to the nodes that have not reported."""
+    run, totals = summary.run, summary.totals
+    kinds = kinds_of(run.rows[0].gres)
+    last = max(run.start, run.last.end or run.last.reached)
+
+    def at(node: str, model: str | None, part: Totals, reported_ms: float) -> Sum:
+        end = (node in run.nodes and run.released_at(node)) or last
+        words = (model or "").lower().replace(" ", "_")
+        own = [(kind, 1.0) for kind, _ in kinds if kind and kind.lower() in words]
+        if not model and len(kinds) == 1:
+            [(model, _)] = kinds
+        place = {"node": node, "model": model or ""}
+        values = tuple(place[field] if field in place else getattr(run.last, field) for field in fields)
+        return Sum(values, run.start, end, tuple(own[-1:]) or kinds, part, reported_ms)
+
+    for node in summary.usage.nodes:
+        for name, part in [(gpu.identity.name, gpu.totals) for gpu in node.gpus] or [(None, node.totals)]:
+            yield at(node.node, name, part, part.gpu_ms or 0)
+    placed = add(node.totals for node in summary.usage.nodes)
+    if summary.has_record and not summary.usage.nodes:
+        placed = summary.usage.reported
+        yield at("", None, placed, placed.gpu_ms or 0)
+    rest = Totals(gpu_ms=(totals.gpu_ms or 0) - (placed.gpu_ms or 0), notes=totals.notes - placed.notes)
+    if rest.gpu_ms or not summary.has_record:
+        owing = summary.missing_nodes or (run.nodes if len(run.nodes) == 1 else [""])
+        held = [run.held_ms(node) or 1 for node in owing]
+        yield from (at(node, None, rest.part(time / sum(held)), 0) for node, time in zip(owing, held))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpu_accounting.core import history, notes, trust
-from gpu_accounting.core.errors import FormatError
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import Record
-from gpu_accounting.core.runs import Run
-from gpu_accounting.core.trust import Trust
-from gpu_accounting.core.usage import GpuUsage, Totals, Usage
-from gpu_accounting.formats import comment, legacy
+from gpu_accounting.errors import FormatError
+from gpu_accounting.formats import admin_comment, other_tools, upgrade
+from gpu_accounting.model import notes, trust
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.model.metrics import Totals
+from gpu_accounting.model.record import Record
+from gpu_accounting.model.trust import Trust
+from gpu_accounting.model.usage import GpuUsage, Usage, fuller
+from gpu_accounting.slurm.runs import Run
 
 # A node is silent once its next interim record is this late: a fifth of a period, and a delivery.
 _OVERDUE = 1.2
@@ -25,6 +26,8 @@ class Summary:
     run: Run
     usage: Usage
     unreadable: str | None = None  # why the comment could not be read
+    is_damaged: bool = False  # only the totals at the start of the comment could be read
+    is_live: bool = False  # the run goes on, and its nodes have just been read
     # Of a run that goes on, and has figures from interim records.
     age_seconds: int | None = None  # of the oldest
     idle_for_seconds: int | None = None  # None unless every GPU's is known, and recent
@@ -59,26 +62,34 @@ class Summary:
         missing = {notes.MISSING_NODES, notes.NO_RECORD} & self.totals.notes
         return self.usage.silent_nodes(self.run) if missing else []
 
+    def as_if_ended(self) -> Summary:
+        """Give a live run this moment for its end, which findings and charts need."""
+        if not self.is_live:
+            return self
+        row = self.run.last
+        return Summary(Run((replace(row, end=row.reached, state="RUNNING (so far)"),)), self.usage)
+
 
 def summarise(run: Run, kept: Usage | None = None) -> Summary:
-    """`kept` is what the ledger has of the run."""
-    usage, unreadable = None, None
+    """Gather a run's figures from its comment, and from what the ledger has `kept` of it."""
+    usage, unreadable, is_damaged = None, None, False
     try:
-        usage = comment.read(run.last.comment)
+        usage, is_damaged = admin_comment.read_for_report(run.last.comment, run)
     except FormatError as error:
         unreadable = str(error)
     if kept and kept.counted:
-        usage, unreadable = _fuller(run, kept, usage or kept), None
-    usage = legacy.supplemented(history.rejudged(usage or Usage(), run), run)
+        usage = fuller(run, kept, usage) if usage and not is_damaged else kept
+        unreadable, is_damaged = None, False
+    usage = other_tools.supplemented(upgrade.usage(usage or Usage(), run), run)
     if kept and not usage.counted and not usage.nodes:  # imported from a comment that has since gone
-        usage = history.rejudged(kept, run)
+        usage = upgrade.usage(kept, run)
     if not run.last.timed and not usage.counted:
         usage = _untimed(usage)
-    return Summary(run, usage.vetted(run), unreadable)
+    return Summary(run, usage.without_others_use(run), unreadable, is_damaged)
 
 
 def so_far(run: Run, interims: Sequence[tuple[float, Record]]) -> Summary:
-    """From each node's last interim record, and its age in seconds."""
+    """The figures of a running job, from each node's last interim record and its age in seconds."""
     usage = Usage(saw_allocation=run.last.gres is not None)
     for _, record in interims:
         usage = usage.merge(run, measure_node(record, run))
@@ -97,17 +108,8 @@ def so_far(run: Run, interims: Sequence[tuple[float, Record]]) -> Summary:
     )
 
 
-def _fuller(run: Run, kept: Usage, commented: Usage) -> Usage:
-    """The comment can hold nodes that were delivered before there was a ledger, or without its grant."""
-    if commented.counted & ~kept.counted:
-        for node in commented.nodes:
-            if node.node in run.nodes:
-                kept = kept.merge(run, node)
-    return commented if commented.counted & ~kept.counted else kept
-
-
 def _untimed(usage: Usage) -> Usage:
-    """Another tool's processes, in a run of unknown length, give only a peak of memory."""
+    """Keep only the peak of memory, which is all that another tool gives for a run of unknown length."""
 
     def strip(totals: Totals) -> Totals:
         return totals.unmeasured()._replace(gpu_ms=None)

@@ -7,33 +7,33 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpu_accounting.admin import scripts, slurm, system
-from gpu_accounting.admin.scripts import HOOKS, INSTALLED
-from gpu_accounting.admin.tree import Tree
-from gpu_accounting.core import config as configs
-from gpu_accounting.node import slurmconf
+from gpu_accounting.config import slurm_conf_path
+from gpu_accounting.slurm import conf, hook_scripts, settings
+from gpu_accounting.slurm.hook_scripts import HOOKS, INSTALLED
+from gpu_accounting.system import proc
+from gpu_accounting.system.rootfs import RootFs
 
-FRONT = "/usr/bin/record_gpu_usage"
+HOOK = "/usr/bin/record_gpu_usage"
 _UNITS = "/etc/systemd/system"
 
 
 def main() -> int:
-    uses = lines_that_run_us(Tree(), os.environ)
-    if uses and system.runs("slurmd"):
+    uses = lines_that_run_us(RootFs(), os.environ)
+    if uses and proc.runs("slurmd"):
         _say(
-            f"not removed, since the next job could drain this node: {FRONT} is run by {'; '.join(uses)}."
+            f"not removed, since the next job could drain this node: {HOOK} is run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks and run `scontrol reconfigure`, or stop slurmd. Then remove again."
         )
         return os.EX_TEMPFAIL
     if uses:
         _say(
-            f"{FRONT} is going, but is still run by {'; '.join(uses)}."
+            f"{HOOK} is going, but is still run by {'; '.join(uses)}."
             " Take it out of Slurm's hooks before slurmd starts on this host, or the first job drains it."
         )
     elif os.path.exists(INSTALLED):
         _say(f"{INSTALLED} stays for as long as slurm.conf may name it. It exits 0, and records nothing.")
-    elif system.runs("slurmd"):
-        _say(f"if slurmd read its configuration while that named {FRONT}, run `scontrol reconfigure` now.")
+    elif proc.runs("slurmd"):
+        _say(f"if slurmd read its configuration while that named {HOOK}, run `scontrol reconfigure` now.")
     if units := sorted(path.name for path in Path(_UNITS).glob("gpu-accounting-*") if path.is_file()):
         _say(
             f"its systemd units will fail without it. Run `systemctl disable --now {' '.join(units)}`,"
@@ -42,17 +42,17 @@ def main() -> int:
     return 0
 
 
-def lines_that_run_us(tree: Tree, environment: Mapping[str, str]) -> list[str]:
+def lines_that_run_us(tree: RootFs, environment: Mapping[str, str]) -> list[str]:
     """In every slurm.conf that slurmd may have read. The hook that install wrote can do without the front."""
-    files = dict.fromkeys([configs.slurm_conf(environment), configs.slurm_conf({}), slurmconf.CONFIGLESS])
-    sites = [slurm.read(tree, {"SLURM_CONF": file}) for file in files if tree.real(file).exists()]
+    files = dict.fromkeys([slurm_conf_path(environment), slurm_conf_path({}), conf.CONFIGLESS])
+    sites = [settings.read(tree, {"SLURM_CONF": file}) for file in files if tree.real(file).exists()]
     lines = (
         f"{hook}={script.pattern} in {site.path}"
-        for site in sites or [slurm.read(tree, {})]
+        for site in sites or [settings.read(tree, {})]
         for hook in HOOKS
-        for script in scripts.scripts(site, hook)
+        for script in hook_scripts.scripts(site, hook)
         for call in script.calls
-        if tree.real(call.path) == tree.real(FRONT) and tree.real(call.caller or "/") != tree.real(INSTALLED)
+        if tree.real(call.path) == tree.real(HOOK) and tree.real(call.caller or "/") != tree.real(INSTALLED)
     )
     return list(dict.fromkeys(lines))
 

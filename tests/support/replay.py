@@ -1,15 +1,16 @@
 """A made-up history, as the driver shows it to the real hooks and watcher, up to the run's figures."""
 
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import DRIVER_KEEPS, NODE_LOST, Identity, Process, decode, encode
-from gpu_accounting.core.usage import Usage
-from gpu_accounting.node import recorder
-from gpu_accounting.node.environment import Job
-from gpu_accounting.node.owners import Owner
-from gpu_accounting.node.snapshot import Gauge, Snapshot
-from gpu_accounting.node.watch import run as runs
-from gpu_accounting.node.watch.look import Look
+from gpu_accounting.formats.record_file import decode_record, encode_record
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.model.readings import DRIVER_KEEPS, Gauge, Identity, Process, Snapshot
+from gpu_accounting.model.record import NODE_LOST
+from gpu_accounting.model.usage import Usage
+from gpu_accounting.node import prolog_epilog
+from gpu_accounting.node.watcher import checkpoint, watched_run
+from gpu_accounting.node.watcher.observation import Observation
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.slurm.cgroup import Owner
+from gpu_accounting.slurm.variables import HookJob
 
 from .histories import BOOT
 from .samples import START, run
@@ -74,7 +75,7 @@ class Driver:
         held = dict.fromkeys(self.present(card, at), 500)
         mean = None if since is None else round(100 * (work - card.state(since)[2]) / (at - since), 6)
         gauge = Gauge() if at >= card.lost_at else Gauge(round(100 * rate), 500 * len(held), held, mean)
-        return Look(self.snapshot(place, at, is_hook=False), gauge)
+        return Observation(self.snapshot(place, at, is_hook=False), gauge)
 
 
 class Memory:
@@ -106,16 +107,16 @@ class Memory:
         self.harvests = [visit]
 
 
-class Watch:
+class Handover:
     """Stands for the watcher's process and files."""
 
     def __init__(self, driver, job):
         self.driver, self.job = driver, job
 
-    def order(self, prolog):
+    def request(self, prolog):
         history = self.driver.history
         interval = history.seconds / LOOKS
-        self.run = runs.begin(self.job, prolog, "boot", interval)
+        self.run = watched_run.begin(self.job, prolog, "boot", interval)
         since = PROLOG_AT
         for at in (number * interval for number in range(1, LOOKS)):
             if at >= history.reboot_at or not any(first <= at < last for first, last in history.watched):
@@ -135,7 +136,7 @@ class Watch:
         return True
 
     def finish(self, snapshots, gpus):
-        return runs.decode(runs.encode(self.run)).finish(snapshots, gpus)
+        return checkpoint.decode(checkpoint.encode(self.run)).finish(snapshots, gpus)
 
     def close(self):
         pass
@@ -148,19 +149,21 @@ def replay(history):
     def reading(at):
         return lambda _: [driver.snapshot(place, at) for place in places]
 
-    job = Job("lab", 1234, "n1", tuple(map(str, places)), uid=1000)
+    job = HookJob("lab", 1234, "n1", tuple(map(str, places)), uid=1000)
     if history.earlier_epilog:
-        recorder.epilog(job._replace(job_id=1), reading(history.earlier_epilog), memory, lambda _: None)
+        prolog_epilog.epilog(job._replace(job_id=1), reading(history.earlier_epilog), memory, lambda _: None)
     if history.knows_start:
         job = job._replace(start=START, end=START + history.seconds)
-    watch = Watch(driver, job) if history.watched else None
+    watch = Handover(driver, job) if history.watched else None
     if history.has_prolog:
-        recorder.prolog(job, reading(PROLOG_AT), memory, watch)
+        prolog_epilog.prolog(job, reading(PROLOG_AT), memory, watch)
     if history.reboot_at < history.seconds:
         memory.reboot()
         if watch:
             records.append(watch.run.record(NODE_LOST))
     if not records:
-        recorder.epilog(job, reading(history.seconds + EPILOG_DELAY), memory, records.append, watch)
+        prolog_epilog.epilog(job, reading(history.seconds + EPILOG_DELAY), memory, records.append, watch)
     slurms = run(gpus=len(places), end=START + history.seconds)
-    return Summary(slurms, Usage().merge(slurms, measure_node(decode(encode(records[0])), slurms)))
+    return Summary(
+        slurms, Usage().merge(slurms, measure_node(decode_record(encode_record(records[0])), slurms))
+    )

@@ -3,7 +3,8 @@
 import io
 import json
 
-from gpu_accounting.cli import report, shell
+from gpu_accounting.cli import report
+from gpu_accounting.slurm import sacct_text
 
 
 class Reporter:
@@ -19,7 +20,7 @@ class Reporter:
         for key, value in self.host.environment.items():
             self._monkeypatch.setenv(key, value)
         source = [] if text is None else ["--source", "-"]
-        self._monkeypatch.setattr(shell, "standard_input", lambda: io.StringIO(text))
+        self._monkeypatch.setattr(sacct_text, "standard_input", lambda: io.StringIO(text))
         self._monkeypatch.setattr("sys.argv", ["gpu-report", *source, *map(str, arguments)])
         try:
             report.main()

@@ -3,9 +3,9 @@
 import json
 import sys
 
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.formats import styles
-from gpu_accounting.formats.sacct import FIELDS
+from gpu_accounting.formats.merge import merged
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.slurm.sacct import FIELDS
 
 from .samples import END, START, gpu, process, record, run
 
@@ -27,7 +27,7 @@ for line in json.load(open(sys.argv[0] + ".json")):
 def comment_of(*gpus, **fields):
     """The comment that delivery writes for one node's GPUs."""
     one = run(gpus=len(gpus) or 1, **fields)
-    return styles.merge("", one, [measure_node(record(*gpus), one)], "json")
+    return merged("", one, [measure_node(record(*gpus), one)], "json")
 
 
 def line(job="1234", *, start=START, end=END, **fields):

@@ -1,7 +1,8 @@
 """Records and runs with round figures. A run lasts 1,000 s from START unless told otherwise."""
 
-from gpu_accounting.core.record import GpuRecord, Identity, Process, Record
-from gpu_accounting.core.runs import Row, Run
+from gpu_accounting.model.readings import Identity, Process
+from gpu_accounting.model.record import GpuRecord, Record
+from gpu_accounting.slurm.runs import Row, Run
 
 START = 1_700_000_000
 END = START + 1000

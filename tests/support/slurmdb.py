@@ -1,10 +1,11 @@
 """A database with slurmdbd's tables, whose rows the test writes as slurmdbd would."""
 
+import contextlib
 import itertools
 import re
 import time
 
-from gpu_accounting.core import hostlist
+from gpu_accounting.slurm import hostlist
 
 from .server import PROJECT
 
@@ -130,3 +131,12 @@ class SlurmDb:
         return self.sql(
             f"SELECT admin_comment FROM `{cluster or self.cluster}_job_table` WHERE job_db_inx = {key}"
         )[0][0]
+
+
+@contextlib.contextmanager
+def setting(db, name, value):
+    db.sql(f"SET GLOBAL {name} = %s", [value])
+    try:
+        yield
+    finally:
+        db.sql(f"SET GLOBAL {name} = DEFAULT")

@@ -60,8 +60,8 @@ class Audit:
         self.no_energy = []
         self._watch = soak.watch
         self.doubtful = []
-        self.aside = [f"{node}: {name}" for node in NODES for name in _shelf(cluster, node, "aside")]
-        self.waiting = {node: _shelf(cluster, node, "waiting") for node in NODES}
+        self.aside = [f"{node}: {name}" for node in NODES for name in _folder(cluster, node, "aside")]
+        self.waiting = {node: _folder(cluster, node, "waiting") for node in NODES}
         rows, ledger = _sacct(cluster, {job for job, _ in self.runs}), _ledger(cluster)
         for run, logged in sorted(self.runs.items()):
             row = rows.get(run)
@@ -311,5 +311,5 @@ def _ledger(cluster):
     return runs
 
 
-def _shelf(cluster, node, shelf):
-    return [file.name for file in cluster.path(node, f"/var/spool/gpu-accounting/{shelf}").iterdir()]
+def _folder(cluster, node, folder):
+    return [file.name for file in cluster.path(node, f"/var/spool/gpu-accounting/{folder}").iterdir()]

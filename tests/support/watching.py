@@ -2,19 +2,20 @@
 
 from typing import NamedTuple
 
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import DRIVER_KEEPS, Process, decode, encode
-from gpu_accounting.node.environment import Job
-from gpu_accounting.node.harvest import harvest
-from gpu_accounting.node.owners import Owner
-from gpu_accounting.node.snapshot import Gauge, Snapshot
-from gpu_accounting.node.watch import run as runs
-from gpu_accounting.node.watch.look import Look
+from gpu_accounting.formats.record_file import decode_record, encode_record
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.model.readings import DRIVER_KEEPS, Gauge, Process, Snapshot
+from gpu_accounting.model.record import record_of
+from gpu_accounting.node.attribute import harvest
+from gpu_accounting.node.watcher import checkpoint, watched_run
+from gpu_accounting.node.watcher.observation import Observation
+from gpu_accounting.slurm.cgroup import Owner
+from gpu_accounting.slurm.variables import HookJob
 
 from .samples import START, identity, run
 
 ALICE = 61500
-JOB = Job("lab", 1234, "n1", ("0",), user="alice", start=START, uid=ALICE)
+JOB = HookJob("lab", 1234, "n1", ("0",), user="alice", start=START, uid=ALICE)
 
 
 class Load(NamedTuple):
@@ -42,7 +43,7 @@ class Bench:
         self.now = 0
         self.cleared = float("-inf")
         self.prolog = self.snapshot()
-        self.run = runs.begin(job, [self.prolog], "boot", interval)
+        self.run = watched_run.begin(job, [self.prolog], "boot", interval)
 
     def living(self):
         return {pid: load for pid, load in self.loads if load.begins <= self.now < load.ends}
@@ -82,19 +83,21 @@ class Bench:
             gauge = Gauge(None if self.note == "mig" else utilization, 400 + sum(held.values()), held)
             metered = any(load.sm is not None for _, load in self.loads)
             sm = sum(load.sm for load in living.values()) if metered else None
-            look = Look(self.snapshot(), gauge, sm, sm and sm / 2)
+            look = Observation(self.snapshot(), gauge, sm, sm and sm / 2)
             owners = {pid: (load.owner, load.uid) for pid, load in living.items()}
             self.run = self.run.follow({identity().uuid: look}, owners)
             if restarts:
-                self.run = runs.decode(runs.encode(self.run))
+                self.run = checkpoint.decode(checkpoint.encode(self.run))
         return self
 
     def record(self, at, now=None):
         """The Epilog's, by way of a checkpoint and the spool."""
         self.now = at
         now = now or self.snapshot()
-        gpus = runs.decode(runs.encode(self.run)).finish([now], [harvest(now, self.prolog, None, START)])
-        return decode(encode(self.job.record(now.at, gpus, START)))
+        gpus = checkpoint.decode(checkpoint.encode(self.run)).finish(
+            [now], [harvest(now, self.prolog, None, START)]
+        )
+        return decode_record(encode_record(record_of(self.job, now.at, gpus, START)))
 
     def gpu(self, at, shards=0, now=None):
         row = {"gres": {"gpu": 0, "shard": shards}} if shards else {}

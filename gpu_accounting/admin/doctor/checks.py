@@ -12,18 +12,18 @@ from typing import NamedTuple
 from gpu_accounting.admin.doctor import (
     configuration,
     coverage,
-    database,
+    database_checks,
     gpus,
     permissions,
     queues,
     services,
-    slurm,
+    slurm_checks,
 )
 from gpu_accounting.admin.doctor import host as hosts
 from gpu_accounting.admin.doctor.children import Child, each_as_it_ends
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Check, Figure, Result, Results, SkipError, Status, unknown
-from gpu_accounting.core.errors import GpuAccountingError
+from gpu_accounting.errors import GpuAccountingError
 
 Function = Callable[[Host], Results]
 
@@ -31,18 +31,25 @@ Function = Callable[[Host], Results]
 GROUPS: list[list[Function]] = [
     [configuration.config],
     [permissions.permissions],
-    [slurm.slurm_conf, slurm.prolog_flags, slurm.storage, slurm.hook_timeout, slurm.hooks, slurm.hook_order],
+    [
+        slurm_checks.slurm_conf,
+        slurm_checks.prolog_flags,
+        slurm_checks.storage,
+        slurm_checks.hook_timeout,
+        slurm_checks.hooks,
+        slurm_checks.hook_order,
+    ],
     [gpus.driver, gpus.accounting, gpus.persistence, gpus.mig, gpus.pid_namespace, gpus.gres],
     [queues.state_dir, queues.spool, queues.reboot, queues.hook_log],
     [queues.forward_dir],
     [services.timer, services.watcher],
     [
-        database.login,
-        database.schema,
-        database.grants,
-        database.ledger,
-        database.clock,
-        database.isolation,
+        database_checks.login,
+        database_checks.schema,
+        database_checks.grants,
+        database_checks.ledger,
+        database_checks.clock,
+        database_checks.isolation,
         coverage.coverage,
         coverage.silent_nodes,
     ],
@@ -62,7 +69,7 @@ class Examination(NamedTuple):
 
 
 def examine(
-    environment: Mapping[str, str], names: Collection[str], options: hosts.Options, seconds: float
+    environment: Mapping[str, str], names: Collection[str], options: hosts.DoctorOptions, seconds: float
 ) -> Examination:
     until = time.monotonic() + seconds
     first = Child(lambda: [hosts.describe(environment, options, until)], until)
@@ -115,8 +122,7 @@ def _run(host: Host, function: Function) -> Check:
     except SkipError as reason:
         found.append(Result(Status.SKIPPED, str(reason)))
     except GpuAccountingError as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        found.append(Result(Status.UNKNOWN, cause or remedy, remedy if cause else None))
+        found.append(Result(Status.UNKNOWN, error.cause, error.remedy))
     except OSError as error:
         remedy = "sudo gpu-accounting doctor" if isinstance(error, PermissionError) else "dmesg"
         found.append(unknown(f"cannot read {error.filename}: {(error.strerror or 'failed').lower()}", remedy))

@@ -1,18 +1,18 @@
-"""Run work in children that can be abandoned: the driver or a dead mount can block beyond any signal."""
+"""Collect results from child processes, each of which can be abandoned."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Generic, NoReturn, TypeVar
+from typing import Generic, TypeVar
+
+from gpu_accounting.system import timeouts
 
 T = TypeVar("T")
-_EXIT_SECONDS = 0.1
 
 
 class Child(Generic[T]):
@@ -22,9 +22,7 @@ class Child(Generic[T]):
         self.items: list[T] = []
         self.ended = False
         self.pipe, writer = Pipe(duplex=False)
-        self._pid = os.fork()
-        if not self._pid:
-            _serve(work, writer, until)
+        self._pid = timeouts.start_child(partial(_serve, work, writer, until), own_session=True)
         writer.close()
 
     def receive(self) -> None:
@@ -35,15 +33,11 @@ class Child(Generic[T]):
 
     def abandon(self) -> None:
         self.pipe.close()
-        give_up = time.monotonic() + _EXIT_SECONDS
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            os.killpg(self._pid, signal.SIGKILL)
-            while not os.waitpid(self._pid, os.WNOHANG)[0] and time.monotonic() < give_up:
-                time.sleep(0.001)
+        timeouts.end_child(self._pid)
 
 
 def each_as_it_ends(children: list[Child[T]], until: float) -> Iterator[Child[T]]:
-    """At `until` (monotonic) the rest follow, abandoned. The list may grow meanwhile."""
+    """Yield each child when it ends, and the rest at `until` (monotonic). The list may grow meanwhile."""
     try:
         while running := [child for child in children if not child.ended]:
             ready = wait([child.pipe for child in running], max(0, until - time.monotonic()))
@@ -60,15 +54,8 @@ def each_as_it_ends(children: list[Child[T]], until: float) -> Iterator[Child[T]
             child.abandon()
 
 
-def _serve(work: Callable[[], Iterable[T]], writer: Connection, until: float) -> NoReturn:
-    try:
-        os.setsid()
-        # A monitor waits for our output to close, and may kill the parent before that can kill us.
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):
-            os.dup2(null, descriptor)
-        threading.Timer(until + 1 - time.monotonic(), os._exit, [1]).start()
-        for item in work():
-            writer.send(item)
-    finally:
-        os._exit(0)
+def _serve(work: Callable[[], Iterable[T]], writer: Connection, until: float) -> None:
+    # A monitor may kill the parent before that can kill this process.
+    threading.Timer(until + 1 - time.monotonic(), os._exit, [1]).start()
+    for item in work():
+        writer.send(item)

@@ -11,23 +11,23 @@ from collections.abc import Sequence
 from shlex import quote
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_accounting.admin.doctor.database import connected
+from gpu_accounting import units
+from gpu_accounting.admin.doctor.database_checks import connected
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
-from gpu_accounting.core import hostlist, notes
-from gpu_accounting.core.errors import SourceError
-from gpu_accounting.report import units, words
+from gpu_accounting.errors import Code, SourceError
+from gpu_accounting.model import notes
+from gpu_accounting.slurm import hostlist
 
 if TYPE_CHECKING:
-    from gpu_accounting.store.arrivals import Arrival
-    from gpu_accounting.store.health import Health
+    from gpu_accounting.db.coverage import Arrival
+    from gpu_accounting.db.privileges import Session
 
 # An open step holds a record for ten minutes, and the timer takes up to seven.
 SETTLE_SECONDS = 20 * 60
 _ENOUGH = 0.95
 _IN_A_ROW = 3  # a restart of slurmctld alone can cost a node a record or two
 _LATEST = 20
-_BLIND = {notes.ACCOUNTING_OFF, notes.CLEARED, notes.NVML_ERROR, notes.PID_NAMESPACE, notes.TIMEOUT}
 
 
 class _Owed(NamedTuple):
@@ -39,27 +39,29 @@ class _Owed(NamedTuple):
 
 @once
 def _owed(host: Host) -> _Owed:
-    health = connected(host)
+    session = connected(host)
     if host.is_node and not host.is_server and not host.config.forward_dir and not host.options.by_name:
         raise SkipError("it is the same on every node, so run doctor on another host, or ask with --only")
     try:
-        return _read(host, health)
+        return _read(host, session)
     except SourceError as error:
-        if "was interrupted" not in str(error):
+        if error.code is not Code.SLOW_QUERY:
             raise
         # After a restore or a bulk load, the server takes a large table for a small one, and scans it.
         raise SourceError(
-            f"the server ended a slow query; ANALYZE TABLE `{health.job_table}`, or fewer --hours"
+            "the server ended a slow query", f"ANALYZE TABLE `{session.job_table}`, or fewer --hours"
         ) from error
 
 
-def _read(host: Host, health: Health) -> _Owed:
-    if health.lacking_columns() != []:
+def _read(host: Host, session: Session) -> _Owed:
+    if session.lacking_columns() != []:
         raise SkipError("the job table cannot be read")
-    arrivals = health.arrivals(host.config.format)
+    from gpu_accounting.db.coverage import Arrivals
+
+    arrivals = Arrivals(session.database, session.cluster, host.config.format)
     if not arrivals.gpu_keys:
         raise SkipError("GPU jobs cannot be told without gres/gpu in a tres_table that this login can read")
-    now = time.time() - health.clock_offset()
+    now = time.time() - session.clock_offset()
     runs, since = arrivals.between(now - SETTLE_SECONDS - host.options.hours * 3600, now - SETTLE_SECONDS)
     fresh = [run for run in arrivals.latest(now - SETTLE_SECONDS, now) if run.recorded]
     if not any(run.recorded for run in arrivals.latest(0, since)):
@@ -74,10 +76,8 @@ def _read(host: Host, health: Health) -> _Owed:
             f" up to {SETTLE_SECONDS // 60} minutes ago"
         )
     missed: Counter[str] = Counter()
-    for run in [
-        *runs,
-        *(run._replace(silent=[]) for run in fresh),
-    ]:  # a mended node shows with its first record
+    # A mended node shows with its first record.
+    for run in [*runs, *(run._replace(silent=[]) for run in fresh)]:
         for node in run.reported:
             del missed[node]
         missed.update(run.silent)
@@ -106,7 +106,7 @@ def coverage(host: Host) -> Results:
     yield Figure("recent_recorded_runs", "Those of them that have a record.", len(runs) - len(lacking))
     share = 1 - len(lacking) / len(runs)
     found = (
-        f"{len(runs) - len(lacking):,} of {words.count(len(runs), 'GPU run')} since {units.moment(since)}"
+        f"{len(runs) - len(lacking):,} of {units.count(len(runs), 'GPU run')} since {units.moment(since)}"
         f" have a record ({(len(runs) - len(lacking)) * 100 // len(runs)} %)"
     )
     if lacking:
@@ -116,11 +116,11 @@ def coverage(host: Host) -> Results:
             yield critical(found, _look_at(lacking[-1].silent))
         elif share < _ENOUGH:
             yield warning(found, _look_at(lacking[-1].silent))
-    blind = [run for run in runs if run.notes & _BLIND]
+    blind = [run for run in runs if run.notes & notes.NODE_FAULTS]
     if len(blind) > len(runs) * (1 - _ENOUGH):
-        causes = ", ".join(sorted(_BLIND & frozenset().union(*(run.notes for run in blind))))
+        causes = ", ".join(sorted(notes.NODE_FAULTS & frozenset().union(*(run.notes for run in blind))))
         yield warning(
-            f"the records of {len(blind):,} of {words.count(len(runs), 'GPU run')} leave use unknown"
+            f"the records of {len(blind):,} of {units.count(len(runs), 'GPU run')} leave use unknown"
             f" ({causes}); the latest is job {blind[-1].job}",
             _look_at(blind[-1].reported),
         )
@@ -142,4 +142,4 @@ def silent_nodes(host: Host) -> Results:
             f"{hostlist.fold(unheard)} had a GPU run since {units.moment(since)}, and sent no record",
             _look_at(unheard),
         )
-    yield ok(f"{words.count(len(heard), 'node')} had GPU runs, and none has fallen silent")
+    yield ok(f"{units.count(len(heard), 'node')} had GPU runs, and none has fallen silent")

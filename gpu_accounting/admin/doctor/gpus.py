@@ -3,39 +3,36 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 
-from gpu_accounting.admin import system
+from gpu_accounting import units
 from gpu_accounting.admin.doctor.host import Host, once
-from gpu_accounting.admin.doctor.results import (
-    Results,
-    SkipError,
-    critical,
-    ok,
-    unknown,
-    warning,
+from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
+from gpu_accounting.errors import Code, SourceError
+from gpu_accounting.gpu.inventory import open_inventory
+from gpu_accounting.gpu.nvidia.pid_namespace import (
+    FIRST_DRIVER_TO_HIDE,
+    HOST_NAMESPACE,
+    driver_hides,
+    own_namespace,
 )
-from gpu_accounting.core import notes
-from gpu_accounting.core.errors import SourceError
-from gpu_accounting.node import namespace as namespaces
+from gpu_accounting.model import notes
+from gpu_accounting.model.readings import Snapshot
 from gpu_accounting.node import state
-from gpu_accounting.node.gres import Card, Layout, Placement
-from gpu_accounting.node.probe import STUCK_LIMIT
-from gpu_accounting.node.snapshot import Snapshot
-from gpu_accounting.report import words
+from gpu_accounting.node.read_gpus import STUCK_LIMIT
+from gpu_accounting.slurm.gpu_order import Card, Layout, Placement
+from gpu_accounting.system import proc
+from gpu_accounting.system.timeouts import Caller
 
-_PATIENCE = 0.6  # the share of the time left that the driver gets
-_NO_GPUS = re.compile(r"lists no GPU|\(code (9|12)\)")  # or no driver, or no library
+_SHARE_OF_TIME = 0.6  # of the time left, what the driver gets
 _RESET = "nvidia-smi; then drain the node, and reset the GPU or reboot"
 
 
 @dataclass
-class _Driver:
-    failure: str | None = "NVML does not answer"
+class _DriverState:
+    failure: SourceError | None = None
     version: str | None = None
     cards: list[Card] = field(default_factory=list)
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
@@ -43,36 +40,28 @@ class _Driver:
 
 
 @once
-def _driver(host: Host) -> _Driver:
-    from gpu_accounting.node import nvml
-    from gpu_accounting.node.survey import Inventory, in_turn
-
+def _driver(host: Host) -> _DriverState:
     host.need_gpus()
-    if (stuck := system.stuck_processes()) >= STUCK_LIMIT:  # each run would leave one more
-        return _Driver(f"NVML was not asked, since {stuck} earlier calls still hang")
-    found = _Driver()
+    if (stuck := proc.stuck_processes()) >= STUCK_LIMIT:  # each run would leave one more
+        return _DriverState(SourceError(f"NVML was not asked, since {stuck} earlier calls still hang"))
     now = time.monotonic()
-    until = now + (host.until - now) * _PATIENCE
+    try:
+        return _read_driver(now + (host.until - now) * _SHARE_OF_TIME)
+    except SourceError as error:
+        if error.code is Code.NO_DRIVER and (host.has_gpus is None or "SLURM_JOB_ID" in os.environ):
+            raise SkipError(f"no GPU is in sight: {error}") from error
+        return _DriverState(error)
 
-    def read(index: int, device: nvml.Device | Snapshot) -> None:
-        if isinstance(device, nvml.Device):
-            found.persistent[index] = device.persistent()
-            device = device.snapshot(enable_accounting=False)
-        found.snapshots[index] = device
 
-    def start() -> None:
-        try:
-            inventory = Inventory(until)
-        except SourceError as error:
-            found.failure = str(error)
-            return
-        found.version, found.cards = nvml.driver_version(), inventory.cards
-        found.failure = None if inventory.count else "NVML lists no GPU"
-        in_turn((partial(read, index, inventory.at(index)) for index in range(inventory.count)), until)
-
-    in_turn([start], until)
-    if _NO_GPUS.search(found.failure or "") and (host.has_gpus is None or "SLURM_JOB_ID" in os.environ):
-        raise SkipError(f"no GPU is in sight: {found.failure}")
+def _read_driver(until: float) -> _DriverState:
+    inventory = open_inventory(until)
+    if not inventory.count:
+        raise SourceError("NVML lists no GPU", code=Code.NO_DRIVER)
+    found = _DriverState(None, Caller().call("NVML", inventory.driver.version, until), inventory.cards)
+    devices = [inventory.at(index) for index in range(inventory.count)]
+    answers = inventory.read_each(devices, lambda _, device: (device.persistent(), device.snapshot()), until)
+    for index, (persistent, snapshot) in enumerate(answers):
+        found.persistent[index], found.snapshots[index] = persistent, snapshot
     return found
 
 
@@ -86,17 +75,17 @@ def _placements(host: Host) -> dict[int, Placement]:
 
 
 def _managed(host: Host) -> list[Card]:
-    """Less those that Slurm is known not to hand out, such as a display card."""
+    """The cards, less those that Slurm is known not to hand out, such as a display card."""
     placed = {placement.index for placement in _placements(host).values()} or {None}
     return [card for card in _driver(host).cards if None in placed or card.index in placed or card.mig]
 
 
 def _answered(host: Host) -> dict[int, Snapshot]:
-    snapshots = dict(_driver(host).snapshots)
+    snapshots = _driver(host).snapshots
     found = {
         card.index: snapshots[card.index]
         for card in _managed(host)
-        if card.index in snapshots and card.name and notes.TIMEOUT not in snapshots[card.index].notes
+        if card.name and notes.TIMEOUT not in snapshots[card.index].notes
     }
     if not found:
         raise SkipError("no GPU answered")
@@ -104,9 +93,9 @@ def _answered(host: Host) -> dict[int, Snapshot]:
 
 
 def _named(indexes: Iterable[int]) -> tuple[str, str]:
-    """For a sentence, and for nvidia-smi -i."""
+    """Name GPUs for a sentence, and for nvidia-smi -i."""
     numbers = [str(index) for index in indexes]
-    return f"GPU{'s' * (len(numbers) > 1)} {', '.join(numbers)}", ",".join(numbers)
+    return f"{units.noun(len(numbers), 'GPU')} {', '.join(numbers)}", ",".join(numbers)
 
 
 def driver(host: Host) -> Results:
@@ -117,13 +106,13 @@ def driver(host: Host) -> Results:
         )
         return
     for card in _managed(host):
-        snapshot = found.snapshots.get(card.index)
-        if snapshot is None or notes.TIMEOUT in snapshot.notes:
+        snapshot = found.snapshots[card.index]
+        if notes.TIMEOUT in snapshot.notes:
             yield critical(f"GPU {card.index} does not answer, so its jobs' use is unknown", _RESET)
         elif notes.NVML_ERROR in snapshot.notes:
             level = critical if snapshot.processes is None and not card.mig else warning
             yield level(f"GPU {card.index} fails: {snapshot.problem}", _RESET)
-    yield ok(f"version {found.version or 'unknown'}, with {words.count(len(found.cards), 'GPU')}")
+    yield ok(f"version {found.version or 'unknown'}, with {units.count(len(found.cards), 'GPU')}")
 
 
 def accounting(host: Host) -> Results:
@@ -184,19 +173,19 @@ def mig(host: Host) -> Results:
 def pid_namespace(host: Host) -> Results:
     _answered(host)
     version = _driver(host).version
-    depths = system.depths("slurmd")
+    depths = proc.depths("slurmd")
     whose = "slurmd" if depths else "this process, which stands for slurmd,"
-    if namespaces.own() == namespaces.HOST and not min(depths, default=0):
+    if own_namespace() == HOST_NAMESPACE and not min(depths, default=0):
         yield ok(f"{whose} is in the host's PID namespace")
         return
     found = f"{whose} is in a PID namespace of its own"
     remedy = "start slurmd's container in the host's namespace: --pid=host, or hostPID: true"
     if version is None:
         yield unknown(f"{found}, and the driver does not give its version", remedy)
-    elif namespaces.driver_hides(version):
+    elif driver_hides(version):
         yield critical(f"{found}, from which driver {version} hides finished processes: use is lost", remedy)
     else:
-        first = namespaces.FIRST_DRIVER_TO_HIDE
+        first = FIRST_DRIVER_TO_HIDE
         yield ok(f"{found}, which driver {version} allows; from {first} on, use would be lost")
 
 

@@ -9,21 +9,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from gpu_accounting.admin import slurm as slurms
-from gpu_accounting.admin import system
 from gpu_accounting.admin.doctor.results import SkipError
-from gpu_accounting.admin.slurm import Slurm
-from gpu_accounting.admin.tree import Tree
-from gpu_accounting.core import config as configs
-from gpu_accounting.core import hostlist
-from gpu_accounting.core.config import Config
-from gpu_accounting.node import slurmconf
-from gpu_accounting.node.gres import Layout
+from gpu_accounting.config import Config, load_config
+from gpu_accounting.slurm import conf, hostlist, settings
+from gpu_accounting.slurm.gpu_order import Layout
+from gpu_accounting.slurm.gres import counts_by_type
+from gpu_accounting.slurm.settings import SlurmSettings
+from gpu_accounting.system import proc
+from gpu_accounting.system.rootfs import RootFs
 
 T = TypeVar("T")
 
 
-class Options(NamedTuple):
+class DoctorOptions(NamedTuple):
     config_path: str | None = None
     node: str | None = None
     hours: float = 24
@@ -34,11 +32,11 @@ class Options(NamedTuple):
 class Host:
     name: str
     config: Config
-    slurm: Slurm
+    slurm: SlurmSettings
     is_node: bool | None  # None: it cannot be told, so it may be
     has_gpus: bool | None  # NVIDIA GPUs that Slurm hands out
     is_server: bool  # of slurmctld or slurmdbd
-    options: Options
+    options: DoctorOptions
     until: float  # monotonic
     # Filled only in the child that runs a check.
     opened: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -62,7 +60,7 @@ class Host:
     def runs_in_job(self) -> bool:
         return self.slurm.lists("PrologFlags", "RunInJob")
 
-    def need_slurm(self) -> Slurm:
+    def need_slurm(self) -> SlurmSettings:
         if not self.slurm.settings:
             raise SkipError("Slurm's configuration cannot be read")
         return self.slurm
@@ -99,8 +97,8 @@ def once(function: Callable[[Host], T]) -> Callable[[Host], T]:
     return remembered
 
 
-def describe(environment: Mapping[str, str], options: Options, until: float) -> Host:
-    slurm = slurms.read(Tree(), environment)
+def describe(environment: Mapping[str, str], options: DoctorOptions, until: float) -> Host:
+    slurm = settings.read(RootFs(), environment)
     path, lines = slurm.path, slurm.lines
 
     hostname = os.uname().nodename
@@ -109,18 +107,17 @@ def describe(environment: Mapping[str, str], options: Options, until: float) -> 
     listed = _listed(lines, [named] if named else [short, hostname])
     name = listed or named or short
     is_node: bool | None = (
-        bool(listed or options.node) or 0 in system.depths("slurmd") or (False if lines else None)
+        bool(listed or options.node) or 0 in proc.depths("slurmd") or (False if lines else None)
     )
     has_gpus: bool | None = False if is_node is False else None
     if listed:
-        gpus = slurmconf.gres_counts(slurmconf.settings(path, name).get("gres", ""), "gpu")
+        gpus = counts_by_type(conf.settings(path, name).get("gres", ""), "gpu")
         has_gpus = any(gpus.values()) and Layout.read(path, name).is_nvidia
     elif slurm.settings and not is_node:  # a configless login node, where scontrol answered
         is_node = has_gpus = False
     keys = ("slurmctldhost", "controlmachine", "accountingstoragehost")
     servers = {re.split(r"[.(]", value)[0] for key, value in slurm.settings if key in keys} - {"localhost"}
-    named_file = {"GPU_ACCOUNTING_CONFIG": options.config_path} if options.config_path else {}
-    config = configs.load({**environment, **named_file})
+    config = load_config(options.config_path, environment)
     return Host(name, config, slurm, is_node, has_gpus, short in servers, options, until)
 
 

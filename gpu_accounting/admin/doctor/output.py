@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from gpu_accounting.admin.doctor.checks import Examination
 from gpu_accounting.admin.doctor.results import Status
-from gpu_accounting.report.units import plain
+from gpu_accounting.units import plain
 
 _WIDTH = 110
 _COLOURS = {Status.OK: 32, Status.WARNING: 33, Status.CRITICAL: 31, Status.UNKNOWN: 35, Status.SKIPPED: 2}

@@ -12,10 +12,10 @@ from pathlib import Path
 from shlex import quote
 
 import gpu_accounting
-from gpu_accounting.admin import scripts
-from gpu_accounting.admin.doctor import slurm
+from gpu_accounting.admin.doctor import slurm_checks
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, critical, ok, unknown, warning
+from gpu_accounting.slurm import hook_scripts
 from gpu_accounting.spool import ASIDE, DELIVERED, WAITING
 
 _LINK_LIMIT = 40
@@ -29,9 +29,9 @@ def permissions(host: Host) -> Results:
     if host.is_node is not False:
         guarded.update(dict.fromkeys(_code(host), "the hooks' code"))
     if host.has_spool and not isinstance(own.unreadable, PermissionError):
-        for shelf in ("", WAITING, DELIVERED, ASIDE):
-            path = os.path.normpath(os.path.join(own.state_dir, shelf))
-            if not shelf or os.path.lexists(path):
+        for folder in ("", WAITING, DELIVERED, ASIDE):
+            path = os.path.normpath(os.path.join(own.state_dir, folder))
+            if not folder or os.path.lexists(path):
                 guarded[path] = "the spool"
     if not guarded:
         raise SkipError("root runs and reads nothing of ours here")
@@ -61,18 +61,25 @@ def _guard(
     path: str, status: os.stat_result, what: str, trusted: set[int], shielded: bool, strict: bool
 ) -> Results:
     # It may be somebody's home, or a file system that jobs write to.
-    otherwise = "  # or, if others need it, move ours out of it" * stat.S_ISDIR(status.st_mode)
+    otherwise = (
+        "  # or, if others need it, move gpu-accounting's files out of it"
+        if stat.S_ISDIR(status.st_mode)
+        else ""
+    )
+    chown = "chown -h" if stat.S_ISLNK(status.st_mode) else "chown"
     if status.st_uid not in trusted:
         yield critical(
             f"{path} belongs to {_name(status.st_uid)}, who can so change {what}",
-            f"chown {'-h ' * stat.S_ISLNK(status.st_mode)}root {quote(path)}{otherwise}",
+            f"{chown} root {quote(path)}{otherwise}",
         )
     writable = status.st_mode & (0o022 if status.st_gid or strict else 0o002)
     if writable and not stat.S_ISLNK(status.st_mode) and not shielded:
         sticky = status.st_mode & stat.S_ISVTX  # such as /tmp, which must stay as it is
         yield critical(
             f"other users can write to {path}, and so change {what}",
-            f"move ours out of {quote(path)}" if sticky else f"chmod go-w {quote(path)}{otherwise}",
+            f"move gpu-accounting's files out of {quote(path)}"
+            if sticky
+            else f"chmod go-w {quote(path)}{otherwise}",
         )
 
 
@@ -96,13 +103,15 @@ def _on_the_way(target: str, links: int = _LINK_LIMIT) -> Iterator[tuple[str, os
 
 def _code(host: Host) -> Iterator[str]:
     """The hooks, and what ours starts."""
-    yield from (script.path for hook in scripts.HOOKS for script in scripts.scripts(host.slurm, hook))
+    yield from (
+        script.path for hook in hook_scripts.HOOKS for script in hook_scripts.scripts(host.slurm, hook)
+    )
     package = Path(gpu_accounting.__file__).resolve().parent
-    for kind, path, _ in dict.fromkeys(scripts.calls(host.slurm, *scripts.HOOKS)):
-        if kind in (scripts.Kind.WRAPPER, scripts.Kind.OURS):
+    for kind, path, _ in dict.fromkeys(hook_scripts.calls(host.slurm, *hook_scripts.HOOKS)):
+        if kind in (hook_scripts.Kind.WRAPPER, hook_scripts.Kind.OURS):
             yield path
-        if kind is scripts.Kind.OURS and (program := slurm.program_of(path)):
-            yield from filter(None, [program, slurm.interpreter_of(program)])
+        if kind is hook_scripts.Kind.OURS and (program := slurm_checks.program_of(path)):
+            yield from filter(None, [program, slurm_checks.interpreter_of(program)])
             if package.is_relative_to(Path(program).resolve().parents[1]):  # it is this installation
                 yield from map(str, package.rglob("*.py*"))
 

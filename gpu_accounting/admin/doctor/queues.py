@@ -7,34 +7,32 @@ import os
 import re
 import time
 from collections import Counter
-from datetime import datetime
 from shlex import quote
 from typing import NamedTuple
 
-from gpu_accounting import files, log
-from gpu_accounting.admin import system
+from gpu_accounting import units
 from gpu_accounting.admin.doctor.host import Host, once
 from gpu_accounting.admin.doctor.results import Figure, Results, SkipError, critical, ok, warning
-from gpu_accounting.report import units, words
-from gpu_accounting.spool import ASIDE, ASIDE_LIMIT_BYTES, HELD, NAME, WAITING, WAITING_LIMIT, Spool, spools
+from gpu_accounting.errors import Code
+from gpu_accounting.spool import ASIDE, ASIDE_LIMIT_BYTES, NAME, WAITING, WAITING_LIMIT, Reason, Spool, spools
+from gpu_accounting.system import files, log, mounts
 
 LATE_SECONDS = 30 * 60  # an open step holds a record for ten minutes, and the timer takes up to seven
 _RUNAWAY_SECONDS = 7 * 86400
 _IN_TRANSIT_SECONDS = 5 * 60
 _LOG_SECONDS = 3600
-_FAILURE = re.compile(r"-hook failed|: internal error|log: cannot .* the watcher")
-_JOB_RUNS = "no end time yet"
 _ASIDE_CRITICAL_BYTES = ASIDE_LIMIT_BYTES // 50
 _HELD_LATE_SECONDS = 2 * 3600  # a host that cannot ask slurmctld waits for one
 _LEAST_FREE_BYTES = 16 * 2**20
 _NOBODY = (65534, 4294967294)
 
 
-class _Held(NamedTuple):
+class _Undelivered(NamedTuple):
     age_seconds: float
-    shelf: str
+    folder: str
     directory: str
     reason: str
+    code: Code | None
 
 
 def _spools(host: Host) -> tuple[Spool, Spool]:
@@ -45,27 +43,31 @@ def _spools(host: Host) -> tuple[Spool, Spool]:
 
 
 @once
-def _held(host: Host) -> list[_Held]:
+def _undelivered(host: Host) -> list[_Undelivered]:
     """The records that are not delivered, oldest first."""
     held = []
     for one in _spools(host):
         for entry in one.entries(WAITING) + one.entries(ASIDE):
             with contextlib.suppress(FileNotFoundError):  # a flush has just moved it
-                reason = one.reason(entry) or "no flush has tried it"
-                held.append(_Held(max(0, one.age_seconds(entry)), entry.shelf, one.directory, reason))
-    return sorted(held, reverse=True)
+                reason = one.reason(entry) or Reason("no flush has tried it")
+                held.append(
+                    _Undelivered(max(0, one.age_seconds(entry)), entry.folder, one.directory, *reason)
+                )
+    return sorted(held, key=lambda one: -one.age_seconds)
 
 
-def _account(held: list[_Held], verb: str) -> str:
-    """With the commonest reason. Those that differ only in their numbers count as one."""
+def _account(held: list[_Undelivered], verb: str) -> str:
+    """Describe records by their commonest reason. Reasons that differ only in their numbers count as one."""
     kinds = [re.sub(r"\d+", "", one.reason) for one in held]
     reason = held[kinds.index(Counter(kinds).most_common(1)[0][0])].reason
     age = units.duration(held[0].age_seconds * 1000)
-    return f"{words.count(len(held), 'record')} {verb} for up to {age}: {reason}"
+    return f"{units.count(len(held), 'record')} {verb} for up to {age}: {reason}"
 
 
 def spool(host: Host) -> Results:
-    waiting, aside = ([one for one in _held(host) if one.shelf == shelf] for shelf in (WAITING, ASIDE))
+    waiting, aside = (
+        [one for one in _undelivered(host) if one.folder == folder] for folder in (WAITING, ASIDE)
+    )
     yield Figure("waiting_records", "Records that wait in the spool.", len(waiting))
     yield Figure("set_aside_records", "Records that cannot be delivered.", len(aside))
     oldest = round(waiting[0].age_seconds) if waiting else 0
@@ -77,9 +79,9 @@ def spool(host: Host) -> Results:
                 "gpu-accounting flush",
             )
     # A node that a job has released holds its record until the job ends.
-    if late := [one for one in waiting if _JOB_RUNS not in one.reason and _is_late(one)]:
+    if late := [one for one in waiting if one.code is not Code.JOB_RUNS and _is_late(one)]:
         yield warning(_account(late, "waiting"), "gpu-accounting flush")
-    if stuck := [one for one in waiting if _JOB_RUNS in one.reason and one.age_seconds > _RUNAWAY_SECONDS]:
+    if stuck := [one for one in waiting if one.code is Code.JOB_RUNS and one.age_seconds > _RUNAWAY_SECONDS]:
         yield warning(_account(stuck, "waiting"), "sacctmgr show runawayjobs")
     if aside:
         taken_bytes = max(sum(one.aside_bytes().values()) for one in _spools(host))
@@ -92,12 +94,12 @@ def spool(host: Host) -> Results:
             "gpu-accounting flush --status; mend the cause; gpu-accounting flush --retry",
         )
     yield ok(
-        f"{words.count(len(waiting), 'record')} waiting, none for too long" if waiting else "no record waits"
+        f"{units.count(len(waiting), 'record')} waiting, none for too long" if waiting else "no record waits"
     )
 
 
-def _is_late(one: _Held) -> bool:
-    return one.age_seconds > (_HELD_LATE_SECONDS if one.reason.startswith(HELD) else LATE_SECONDS)
+def _is_late(one: _Undelivered) -> bool:
+    return one.age_seconds > (_HELD_LATE_SECONDS if one.code is Code.JOB_HELD else LATE_SECONDS)
 
 
 def state_dir(host: Host) -> Results:
@@ -119,36 +121,30 @@ def state_dir(host: Host) -> Results:
         yield warning(
             f"the disk of {directory} is all but full", f"df -h {quote(place)}; df -i {quote(place)}"
         )
-    if (kind := system.file_system(directory)) in system.NETWORK_FILE_SYSTEMS:
+    if (kind := mounts.file_system(directory)) in mounts.NETWORK_FILE_SYSTEMS:
         yield warning(f"{directory} is on {kind}, so every hook waits for the network", move)
     yield ok(directory if place == directory else f"{directory} will be made by the first hook")
 
 
 def reboot(host: Host) -> Results:
     own, overflow = _spools(host)
-    in_memory = system.is_in_memory(own.directory)
-    at_stake = [one for one in _held(host) if in_memory or one.directory == overflow.directory]
+    in_memory = mounts.is_in_memory(own.directory)
+    at_stake = [one for one in _undelivered(host) if in_memory or one.directory == overflow.directory]
     yield Figure("records_in_memory", "Undelivered records that a reboot would lose.", len(at_stake))
     where = own.directory if in_memory else overflow.directory
-    loss = f"{where} is in memory, so a reboot now loses {words.count(len(at_stake), 'record')}"
-    if any(one.age_seconds > _IN_TRANSIT_SECONDS or one.shelf == ASIDE for one in at_stake):
+    loss = f"{where} is in memory, so a reboot now loses {units.count(len(at_stake), 'record')}"
+    if any(one.age_seconds > _IN_TRANSIT_SECONDS or one.folder == ASIDE for one in at_stake):
         yield warning(loss, f"gpu-accounting flush; if any are left, copy {quote(where)} before a reboot")
     yield ok(loss if in_memory or at_stake else "the spool is on disk, and outlives a reboot")
 
 
 def hook_log(host: Host) -> Results:
-    path = os.path.join(_spools(host)[0].directory, log.FILE_NAME)
-    failures = []
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for line in files.read(path).decode(errors="replace").splitlines():
-            stamp, _, message = line.partition(" ")
-            with contextlib.suppress(ValueError):
-                age_seconds = time.time() - datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
-                if age_seconds < _LOG_SECONDS and _FAILURE.search(message):
-                    failures.append(message)
+    spool_on_disk, _ = _spools(host)
+    path = os.path.join(spool_on_disk.directory, log.FILE_NAME)
+    failures = log.messages(spool_on_disk.directory, Code.HOOK_FAILED, time.time() - _LOG_SECONDS)
     if failures:
         yield warning(
-            f"{words.count(len(failures), 'hook')} failed in the last hour;"
+            f"{units.count(len(failures), 'hook')} failed in the last hour;"
             f" the latest was {failures[-1][:300]}",
             f"tail {quote(path)}",
         )
@@ -184,7 +180,7 @@ def forward_dir(host: Host) -> Results:
             if re.fullmatch(NAME, name):
                 ages.append(time.time() - os.lstat(os.path.join(directory, name)).st_mtime)
     yield Figure("forwarded_records", "Records that wait in forward_dir.", len(ages))
-    found = f"{words.count(len(ages), 'record')} waiting in {directory}"
+    found = f"{units.count(len(ages), 'record')} waiting in {directory}"
     if max(ages, default=0) > LATE_SECONDS:
         yield warning(
             f"{found} for up to {units.duration(max(ages) * 1000)}: no host collects them",

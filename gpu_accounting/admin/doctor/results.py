@@ -58,11 +58,11 @@ def ok(message: str) -> Result:
     return Result(Status.OK, message)
 
 
-def warning(message: str, remedy: str) -> Result:
+def warning(message: str, remedy: str | None) -> Result:
     return Result(Status.WARNING, message, remedy)
 
 
-def critical(message: str, remedy: str) -> Result:
+def critical(message: str, remedy: str | None) -> Result:
     return Result(Status.CRITICAL, message, remedy)
 
 

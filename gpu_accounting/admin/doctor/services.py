@@ -7,12 +7,12 @@ import re
 import shutil
 from pathlib import Path
 
-from gpu_accounting.admin import system
+from gpu_accounting import units
 from gpu_accounting.admin.doctor.host import Host
 from gpu_accounting.admin.doctor.results import Results, SkipError, ok, unknown, warning
-from gpu_accounting.admin.scripts import scripts
-from gpu_accounting.node.watch import checkpoints
-from gpu_accounting.report import words
+from gpu_accounting.node.watcher import checkpoint_files
+from gpu_accounting.slurm.hook_scripts import scripts
+from gpu_accounting.system import mounts, programs
 
 CRON_REMEDY = "crontab -e, with the line that gpu-accounting install prints"
 _TIMER = "gpu-accounting-flush.timer"
@@ -22,11 +22,11 @@ _WATCHER = "gpu-accounting-watcher.service"
 
 
 def has_systemd() -> bool:
-    return bool(shutil.which("systemctl")) and system.ask("systemctl", "is-system-running") != "offline"
+    return bool(shutil.which("systemctl")) and programs.ask("systemctl", "is-system-running") != "offline"
 
 
 def cron_flushes() -> bool:
-    tables = [system.ask("crontab", "-l") or ""]
+    tables = [programs.ask("crontab", "-l") or ""]
     for path in [Path("/etc/crontab"), *Path("/etc/cron.d").glob("*")]:
         with contextlib.suppress(OSError):
             tables.append(path.read_text(errors="replace"))
@@ -35,7 +35,7 @@ def cron_flushes() -> bool:
 
 def _show(unit: str) -> dict[str, str]:
     asked = "--property=LoadState,ActiveState,UnitFileState,Result"
-    return dict(system.pairs(system.ask("systemctl", "show", asked, unit)))
+    return dict(programs.pairs(programs.ask("systemctl", "show", asked, unit)))
 
 
 def _running(unit: str, otherwise: str) -> Results:
@@ -71,7 +71,7 @@ def timer(host: Host) -> Results:
     yield from _running(
         _TIMER, "nothing delivers records" if alone else "what an outage holds up waits for the next GPU job"
     )
-    if system.is_in_memory(config.state_dir):
+    if mounts.is_in_memory(config.state_dir):
         yield from _running(_SHUTDOWN, "a shutdown loses the records that wait in memory")
     if (result := _show(_FLUSH).get("result", "success")) != "success":
         yield warning(f"the timer's last flush failed ({result})", f"journalctl -u {_FLUSH}")
@@ -82,9 +82,9 @@ def watcher(host: Host) -> Results:
     host.need_gpus()
     if not host.need_config().watch:
         raise SkipError("watch = no")
-    if runs := checkpoints.left_unwatched(host.config.state_dir):
+    if runs := checkpoint_files.left_unwatched(host.config.state_dir):
         yield warning(
-            f"no watcher runs, so nothing samples the GPUs of {words.count(runs, 'job')};"
+            f"no watcher runs, so nothing samples the GPUs of {units.count(runs, 'job')};"
             " it leaves when a GPU is lost, and the next job starts it again",
             f"tail {host.config.state_dir}/gpu-accounting.log; nvidia-smi",
         )

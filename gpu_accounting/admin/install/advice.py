@@ -6,11 +6,11 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from gpu_accounting.admin import scripts
 from gpu_accounting.admin.install import package
-from gpu_accounting.admin.scripts import FRONT, HOOKS, INSTALLED, Script
-from gpu_accounting.admin.slurm import Slurm
-from gpu_accounting.admin.tree import GLOB
+from gpu_accounting.slurm import hook_scripts
+from gpu_accounting.slurm.hook_scripts import HOOKS, INSTALLED, SHELL_HOOK, Script
+from gpu_accounting.slurm.settings import SlurmSettings
+from gpu_accounting.system.rootfs import GLOB
 
 
 @dataclass
@@ -33,7 +33,7 @@ def general() -> str:
     return re.sub(package.COMMAND, INSTALLED, package.shipped("slurm/hooks.conf"))
 
 
-def for_site(slurm: Slurm) -> Advice:
+def for_site(slurm: SlurmSettings) -> Advice:
     advice = Advice()
     for hook in HOOKS:
         _place(slurm, hook, advice)
@@ -43,9 +43,9 @@ def for_site(slurm: Slurm) -> Advice:
     return advice
 
 
-def _place(slurm: Slurm, hook: str, advice: Advice) -> None:
-    listed, old = scripts.scripts(slurm, hook), scripts.patterns(slurm, hook)
-    several = slurm.release >= scripts.SEVERAL_LINES if slurm.release else len(old) > 1
+def _place(slurm: SlurmSettings, hook: str, advice: Advice) -> None:
+    listed, old = hook_scripts.scripts(slurm, hook), hook_scripts.patterns(slurm, hook)
+    several = slurm.release >= hook_scripts.SEVERAL_LINES if slurm.release else len(old) > 1
     new = kept = _without_iu(listed, old, advice)
     listed = [script for script in listed if script.iu != script.path]
     end = -1 if hook == "Prolog" else 0
@@ -60,13 +60,15 @@ def _place(slurm: Slurm, hook: str, advice: Advice) -> None:
         new = others + ours_alone if hook == "Prolog" else ours_alone + others
     elif not in_place:
         advice.afterwards += map(_removal, ours)
-        if link := scripts.place_in_glob(slurm, hook, kept[0]):
+        if link := hook_scripts.place_in_glob(slurm, hook, kept[0]):
             advice.steps.append(
                 f"On every node, link the hook into the {hook}s' glob, which runs in reverse order:\n"
                 f"    ln -s {INSTALLED} {shlex.quote(link)}"
             )
         else:
-            advice.steps.append(_call(hook, listed[end].path if listed else scripts.absolute(slurm, kept[0])))
+            advice.steps.append(
+                _call(hook, listed[end].path if listed else hook_scripts.absolute(slurm, kept[0]))
+            )
     else:  # the IU script may be alone in a glob
         new = [value for value in kept if any(script.pattern == value for script in listed)]
     advice.new_hook |= not in_place
@@ -90,8 +92,8 @@ def _without_iu(listed: list[Script], patterns: list[str], advice: Advice) -> li
             advice.afterwards.append(f"On every node, stop {script.path} from running {script.iu}.")
         elif script.is_unclear:
             advice.afterwards.append(
-                f"{script.path} mentions a {FRONT} that cannot be found from here. If that is the IU script,"
-                " stop running it: it clears the driver's records."
+                f"{script.path} mentions a {SHELL_HOOK} that cannot be found from here."
+                " If that is the IU script, stop running it: it clears the driver's records."
             )
     return [pattern for pattern in patterns if pattern not in named]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from gpu_accounting.admin.install import package
-from gpu_accounting.core.config import Config, DatabaseConfig
-from gpu_accounting.core.errors import UsageError
+from gpu_accounting.config import Config, DatabaseConfig
+from gpu_accounting.errors import UsageError
 
 FILES = {"grant": "sql/grant-writer.sql", "ledger-grant": "sql/grant-ledger.sql"}
 _PLACEHOLDER = "CHANGE-ME"
@@ -17,7 +17,7 @@ def statements(kind: str, config: Config, cluster: str, login_host: str | None, 
     """Without `secret`, a stand-in takes the password's place."""
     found = login(config)
     if not cluster:
-        raise UsageError(f"the cluster's name is unknown; set name under [CLUSTER] in {config.path}")
+        raise UsageError("the cluster's name is unknown", f"set name under [CLUSTER] in {config.path}")
     account = (
         f"{_string(found.user or '')}@{_string(login_host or ('localhost' if found.unix_socket else '%'))}"
     )
@@ -41,15 +41,15 @@ def login(config: Config) -> DatabaseConfig:
     found = config.database
     if found is None:
         raise UsageError(
-            f"{config.path} gives no database login; run gpu-accounting install on slurmdbd's host first"
+            f"{config.path} gives no database login", "run gpu-accounting install on slurmdbd's host first"
         )
     if found.url:
-        from gpu_accounting.store import url
+        from gpu_accounting.db import url
 
         found = url.login(found, config.path)
     if not found.user or found.password in (None, _PLACEHOLDER):
         raise UsageError(
-            f"no login is made without a user and a password of your own; set them in {config.path}"
+            "no login is made without a user and a password of your own", f"set them in {config.path}"
         )
     return found
 

@@ -8,11 +8,11 @@ import textwrap
 
 from gpu_accounting.admin.install import advice as advices
 from gpu_accounting.admin.install import grant
-from gpu_accounting.admin.scripts import HOOKS, INSTALLED, scripts
-from gpu_accounting.admin.slurm import Release, Slurm
-from gpu_accounting.admin.tree import GLOB
-from gpu_accounting.core.config import Config
-from gpu_accounting.core.errors import UsageError
+from gpu_accounting.config import Config
+from gpu_accounting.errors import UsageError
+from gpu_accounting.slurm.hook_scripts import HOOKS, INSTALLED, scripts
+from gpu_accounting.slurm.settings import Release, SlurmSettings
+from gpu_accounting.system.rootfs import GLOB
 
 ISOLATION_REMEDY = (
     "SET GLOBAL innodb_snapshot_isolation = OFF; put the same under [mysqld] in my.cnf;"
@@ -54,14 +54,16 @@ def grants(config: Config, cluster: str, login_host: str | None, again: list[str
     return steps
 
 
-def rollout(slurm: Slurm, config: Config) -> list[str]:
+def rollout(slurm: SlurmSettings, config: Config) -> list[str]:
     advice = advices.for_site(slurm)
     steps = []
     if advice.new_hook:
         given = f"--config-from - <{shlex.quote(config.path)}"
         if config.forward_dir:  # its purpose is that nodes have no password
             directory = shlex.quote(shlex.quote(config.forward_dir))  # ssh takes off one layer
-            given = f"--forward-dir {directory}" + " --watch" * config.watch
+            given = f"--forward-dir {directory}"
+            if config.watch:
+                given += " --watch"
         steps.append(
             "Install on every node before Slurm hears of the hook, also on those that are down or have no"
             " GPU (--hook-only), and in every image. Slurm drains a node whose hook is missing, and under"
@@ -105,7 +107,7 @@ def watcher_advice(config: Config) -> list[str]:
     ]
 
 
-def iu_notes(slurm: Slurm) -> list[str]:
+def iu_notes(slurm: SlurmSettings) -> list[str]:
     notes = []
     for script in advices.for_site(slurm).iu[:1]:
         if script.iu != script.path:
@@ -121,7 +123,7 @@ def iu_notes(slurm: Slurm) -> list[str]:
     return notes
 
 
-def remains(slurm: Slurm) -> list[str]:
+def remains(slurm: SlurmSettings) -> list[str]:
     """Where Slurm still reaches our hook after --uninstall."""
     notes = []
     for hook in HOOKS:
@@ -129,14 +131,14 @@ def remains(slurm: Slurm) -> list[str]:
             if script.ours:
                 by = script.path if script.ours == script.path else f"{script.path}, which runs {script.ours}"
                 notes.append(f"{hook} in {slurm.path} still leads to {by}. Take that out.")
-                if slurm.tree.real(script.ours) != slurm.tree.real(INSTALLED):
+                if slurm.root_fs.real(script.ours) != slurm.root_fs.real(INSTALLED):
                     notes[-1] += (
                         " Until then keep the package: it goes on recording, and without it the node drains."
                     )
     return notes
 
 
-def _edit(slurm: Slurm, advice: advices.Advice) -> str:
+def _edit(slurm: SlurmSettings, advice: advices.Advice) -> str:
     out = f"take out:\n{_block(*advice.take_out)}\nand " if advice.take_out else ""
     where = f"In {slurm.path} or what it includes, on every host that has a copy"
     return f"{where}, {out}put in:\n{_block(*advice.put_in)}"

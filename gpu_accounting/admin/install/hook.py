@@ -6,9 +6,9 @@ import os
 import shlex
 
 from gpu_accounting.admin.install.plan import Plan
-from gpu_accounting.admin.scripts import FRONT, INSTALLED, MARK
-from gpu_accounting.admin.tree import Tree
-from gpu_accounting.core.errors import SourceError
+from gpu_accounting.errors import SourceError
+from gpu_accounting.slurm.hook_scripts import INSTALLED, MARK, SHELL_HOOK
+from gpu_accounting.system.rootfs import RootFs
 
 _HEAD = f"#!/bin/sh\n{MARK}. Slurm drains a node whose hook is missing or fails, so this\n"
 _ACTIVE = _HEAD + (
@@ -23,25 +23,25 @@ _IDLE = (
 )
 
 
-def set_up(tree: Tree, commands: str, plan: Plan) -> None:
-    text = _ACTIVE.format(front=shlex.quote(f"{commands}/{FRONT}"))
-    if tree.real(INSTALLED).exists() and not _is_ours(tree):
-        raise SourceError(f"{INSTALLED} is there already and was not written by install; move it away")
-    if tree.text(INSTALLED) != text or tree.real(INSTALLED).stat().st_mode & 0o777 != 0o755:
-        plan.add(f"write the hook, {INSTALLED}", lambda: tree.write(INSTALLED, text, 0o755))
+def set_up(root_fs: RootFs, commands: str, plan: Plan) -> None:
+    text = _ACTIVE.format(front=shlex.quote(f"{commands}/{SHELL_HOOK}"))
+    if root_fs.real(INSTALLED).exists() and not _is_ours(root_fs):
+        raise SourceError(f"{INSTALLED} is there already and was not written by install", "move it away")
+    if root_fs.text(INSTALLED) != text or root_fs.real(INSTALLED).stat().st_mode & 0o777 != 0o755:
+        plan.add(f"write the hook, {INSTALLED}", lambda: root_fs.write(INSTALLED, text, 0o755))
 
 
-def take_down(tree: Tree, plan: Plan) -> None:
+def take_down(root_fs: RootFs, plan: Plan) -> None:
     """It is never deleted: slurmd may still run an earlier slurm.conf, and a site's script may call it."""
-    if _is_ours(tree):
+    if _is_ours(root_fs):
         idle = f"{_IDLE}exit 0\n"
-        if tree.text(INSTALLED) != idle:
-            plan.add(f"make {INSTALLED} do nothing", lambda: tree.write(INSTALLED, idle, 0o755))
+        if root_fs.text(INSTALLED) != idle:
+            plan.add(f"make {INSTALLED} do nothing", lambda: root_fs.write(INSTALLED, idle, 0o755))
         plan.notes.append(
             f"{INSTALLED} stays, since Slurm drains a node whose hook is missing. Once nothing leads Slurm"
             f" there and it has been reconfigured:\n    rm -r {os.path.dirname(INSTALLED)}"
         )
 
 
-def _is_ours(tree: Tree) -> bool:
-    return MARK in (tree.text(INSTALLED) or "")
+def _is_ours(root_fs: RootFs) -> bool:
+    return MARK in (root_fs.text(INSTALLED) or "")

@@ -7,25 +7,23 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_accounting.admin import slurm, system
-from gpu_accounting.admin.tree import Tree
-from gpu_accounting.core.errors import SourceError
-from gpu_accounting.formats import scontrol
-from gpu_accounting.formats.scontrol import Gres
-from gpu_accounting.node.environment import device_list
-from gpu_accounting.node.gres import Card, Layout
-from gpu_accounting.node.nvml import Device
-from gpu_accounting.node.owners import owner_of
+from gpu_accounting.errors import SourceError
+from gpu_accounting.gpu.backend import Device
+from gpu_accounting.slurm import commands, scontrol, settings, variables
+from gpu_accounting.slurm.cgroup import owner_of
+from gpu_accounting.slurm.gpu_order import Card, Layout
+from gpu_accounting.slurm.gres import Gres, indexes_of
+from gpu_accounting.system import proc
+from gpu_accounting.system.rootfs import RootFs
 
 _COMMAND_SECONDS = 60
-# Users' defaults that would narrow a listing, and GPUs that a new job must not inherit.
-_MISLEADING = ("SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "CUDA_VISIBLE_DEVICES")
 
 
 def command(*words: str, text: str = "") -> str:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(_MISLEADING)}
-    # In a session of its own, so that Ctrl-C cannot lose the id of a job that sbatch has just submitted.
-    return system.run(*words, seconds=_COMMAND_SECONDS, input=text, env=environment, start_new_session=True)
+    """Run a Slurm command in a session of its own, so that Ctrl-C cannot lose the id of a new job."""
+    return commands.ask(
+        *words, seconds=_COMMAND_SECONDS, users_cluster=True, input=text, start_new_session=True
+    )
 
 
 class Held(NamedTuple):
@@ -37,7 +35,7 @@ class Held(NamedTuple):
 def held(gres: Sequence[Gres]) -> Held:
     whole = tuple(item for item in gres if item.kind == "gpu")
     shares = sum(item.number for item in gres if item.kind != "gpu")
-    return Held(sum(item.number for item in whole), frozenset(scontrol.indexes_of(whole)), shares)
+    return Held(sum(item.number for item in whole), frozenset(indexes_of(whole)), shares)
 
 
 def why_taken(device: Device, cards: list[Card]) -> str | None:
@@ -49,8 +47,8 @@ def why_taken(device: Device, cards: list[Card]) -> str | None:
         nodes = names.split() or [host]
         return next(filter(None, (_why_taken_on(node, device, cards) for node in nodes)), None)
     except SourceError as error:  # as under sudo, whose PATH may lack scontrol
-        jobs_run = 0 in system.depths("slurmstepd")
-        return f"jobs run here, and Slurm cannot say on which GPUs ({error})" if jobs_run else None
+        jobs_run = 0 in proc.depths("slurmstepd")
+        return f"jobs run here, and Slurm cannot say on which GPUs ({error.cause})" if jobs_run else None
 
 
 def _why_taken_on(node: str, device: Device, cards: list[Card]) -> str | None:
@@ -58,12 +56,12 @@ def _why_taken_on(node: str, device: Device, cards: list[Card]) -> str | None:
     listed = scontrol.read_nodes(command("scontrol", "--details", "show", "node", node))
     used, own = held(listed[0].used if listed else ()), _own(node)
     if own.gpus and (
-        device.uuid in device_list(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        device.outline.uuid in variables.visible_devices(os.environ)
         if device.card.mig
         else len(cards) <= own.gpus  # the job's cgroup hides every other
     ):
         return None
-    layout = Layout.read(slurm.read(Tree(), os.environ).path, node)
+    layout = Layout.read(settings.read(RootFs(), os.environ).path, node)
 
     def places(indexes: frozenset[int]) -> set[int | None]:
         return {placement.index for placement in layout.place(sorted(indexes), cards)}

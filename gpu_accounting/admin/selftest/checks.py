@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import mean
 from typing import NamedTuple
 
-from gpu_accounting.admin.selftest.recording import Load, Order, Recording, Sample, Trial
-from gpu_accounting.core import notes
-from gpu_accounting.core.arithmetic import busy_ms, known_max
-from gpu_accounting.core.measure import measure_node
-from gpu_accounting.core.record import DRIVER_KEEPS, Identity, Process, Record
-from gpu_accounting.core.runs import Row, Run
-from gpu_accounting.core.usage import GpuUsage
-from gpu_accounting.node.harvest import harvest
+from gpu_accounting.admin.selftest.recording import GpuSample, Load, Recording, Trial, TrialLoad
+from gpu_accounting.model import notes
+from gpu_accounting.model.arithmetic import busy_ms, known_max
+from gpu_accounting.model.measure import measure_node
+from gpu_accounting.model.readings import DRIVER_KEEPS, Identity, Process
+from gpu_accounting.model.record import Record
+from gpu_accounting.model.usage import GpuUsage
+from gpu_accounting.node.attribute import harvest
+from gpu_accounting.slurm.runs import Row, Run
 
 OK, FAILED, UNCHECKED, NOTED = "ok", "FAILED", "unchecked", "noted"
 
@@ -26,11 +27,11 @@ RESERVED_SHARE = 0.15
 POWER_SHARE = 0.20
 CLOCK_SECONDS = 0.25
 
-# With these an unknown figure is the right answer. With any other note, or none, a figure was lost.
-_NO_ACCOUNTING = (notes.ACCOUNTING_OFF, notes.MIG, notes.PID_NAMESPACE, notes.UNSUPPORTED)
+
+_NOT_SAMPLED = "the driver gave no reading while the load ran"
 
 
-class Check(NamedTuple):
+class Comparison(NamedTuple):
     trial: str
     figure: str
     unit: str
@@ -49,7 +50,7 @@ class Check(NamedTuple):
         return OK if self.allowed[0] <= self.measured <= self.allowed[1] else FAILED
 
 
-def title(order: Order) -> str:
+def title(order: TrialLoad) -> str:
     return {
         "memory": f"{order.mib} MiB" if order.mib else "context",
         "duty": f"{order.percent} % duty",
@@ -60,7 +61,7 @@ def title(order: Order) -> str:
 
 
 def with_context(processes: Iterable[Process]) -> list[Process]:
-    """The driver also opens a record for a client that only looks, as nvidia-smi does."""
+    """The processes that held memory. The driver also has records of clients that only look."""
     return [process for process in processes if process.peak_memory_mib != 0]
 
 
@@ -72,22 +73,23 @@ def measured(trial: Trial) -> GpuUsage:
     return measure_node(record, run).gpus[0]
 
 
-def replay(recording: Recording) -> list[Check]:
-    """Every check, from the readings alone: a live run and a saved one are judged alike."""
+def replay(recording: Recording) -> list[Comparison]:
+    """Make every comparison from the readings alone, so that a live run and a saved one are judged alike."""
     loads = [load for trial in recording.trials for load in trial.loads]
     found = [total_memory(recording.first.identity, loads[0])] if loads else []
     context = next((trial for trial in recording.trials if trial.order.kind == "memory"), None)
     for trial in recording.trials:
         order = trial.order
-        figures = Figures(title(order), measured(trial), trial.loads)
+        figures = LoadChecks(title(order), measured(trial), trial.loads)
         if not trial.loads:
             excuse = trial.skipped or figures.excuse
-            found.append(Check(figures.trial, "all", "", None, None, None, excuse, not trial.skipped))
+            found.append(Comparison(figures.trial, "all", "", None, None, None, excuse, not trial.skipped))
         elif order.kind == "memory":
             found += _memory(trial, figures, context or trial)
         elif order.kind == "duty":
             found += [figures.busy(), _sampled(trial, figures), _power(trial, figures)]
-            found += [figures.lifetime(trial.after.at)] * (order.percent == 100)
+            if order.percent == 100:
+                found.append(figures.lifetime(trial.after.at))
         elif order.kind == "together":
             found += [figures.count(order.together), figures.busy(), *figures.shares()]
         elif order.kind == "brief":
@@ -97,24 +99,24 @@ def replay(recording: Recording) -> list[Check]:
     return found
 
 
-def total_memory(identity: Identity, load: Load) -> Check:
-    """CUDA's figure leaves out what the driver reserves, and NVML's does not."""
+def total_memory(identity: Identity, load: Load) -> Comparison:
+    """Compare NVML's total with CUDA's, which leaves out what the driver reserves."""
     total = load.memory_total_mib
     allowed = total - MEMORY_MIB, total * (1 + RESERVED_SHARE)
-    return Check(
+    return Comparison(
         "identity", "total memory", "MiB", total, identity.memory_total_mib, allowed, notes.UNSUPPORTED
     )
 
 
-class Figures:
+class LoadChecks:
     """The checks of what the product made of some loads."""
 
     def __init__(self, trial: str, usage: GpuUsage, loads: Sequence[Load]) -> None:
         self.trial, self.usage, self.loads = trial, usage, loads
         self.processes = None if usage.processes is None else with_context(usage.processes)
         found = usage.totals.notes
-        lost = found & {notes.NVML_ERROR, notes.TIMEOUT, notes.CLEARED}
-        self.excuse = None if lost else next((note for note in _NO_ACCOUNTING if note in found), None)
+        lost = found & (notes.UNREAD | {notes.CLEARED})
+        self.excuse = None if lost else min(found & notes.WITHOUT_ACCOUNTING, default=None)
 
     @property
     def seconds(self) -> float:
@@ -122,46 +124,46 @@ class Figures:
 
     def check(
         self, figure: str, unit: str, expected: float, value: float | None, below: float, above: float
-    ) -> Check:
+    ) -> Comparison:
         allowed = max(0, expected - below), expected + above
-        return Check(self.trial, figure, unit, expected, value, allowed, self.excuse, of_accounting=True)
+        return Comparison(self.trial, figure, unit, expected, value, allowed, self.excuse, of_accounting=True)
 
-    def count(self, expected: int) -> Check:
+    def count(self, expected: int) -> Comparison:
         return self.check(
             "processes", "", expected, None if self.processes is None else len(self.processes), 0, 0
         )
 
-    def _busy(self, figure: str, expected: float, milliseconds: int | None) -> Check:
+    def _busy(self, figure: str, expected: float, milliseconds: int | None) -> Comparison:
         slack = BUSY_SHARE * self.seconds
         return self.check(
             figure, "s", expected, None if milliseconds is None else milliseconds / 1000, slack, slack
         )
 
-    def busy(self) -> Check:
+    def busy(self) -> Comparison:
         return self._busy("busy", sum(load.busy_seconds for load in self.loads), self.usage.totals.busy_ms)
 
-    def shares(self) -> Iterator[Check]:
-        """Paired by rank, since the driver's pids are not a container's."""
+    def shares(self) -> Iterator[Comparison]:
+        """Compare the least and the most busy process. The driver's pids are not a container's."""
         asked = [load.busy_seconds for load in self.loads]
         each = [busy_ms([process], process.milliseconds) for process in self.processes or ()]
         known = [value for value in each if value is not None]
         yield self._busy("least busy", min(asked), min(known, default=None))
         yield self._busy("most busy", max(asked), max(known, default=None))
 
-    def lifetime(self, gone: float) -> Check:
-        """It began somewhere in CUDA's start, and had ended by `gone`."""
+    def lifetime(self, gone: float) -> Comparison:
+        """Compare the lifetime. The process began somewhere in CUDA's start, and had ended by `gone`."""
         longest = known_max(process.milliseconds for process in self.processes or ())
         value = None if longest is None else longest / 1000
         extra = gone - self.loads[0].launched - self.seconds
         return self.check("lifetime", "s", self.seconds, value, CLOCK_SECONDS, extra + CLOCK_SECONDS)
 
-    def peak(self, mib: int) -> Check:
-        """An allocation, and a context whose size is the driver's affair."""
+    def peak(self, mib: int) -> Comparison:
+        """Compare the peak with an allocation, and a context whose size is the driver's affair."""
         value = self.usage.totals.peak_memory_mib
         return self.check("peak memory", "MiB", mib + 1, value, 0, CONTEXT_MIB - 1)._replace(expected=None)
 
 
-def _memory(trial: Trial, figures: Figures, context: Trial) -> list[Check]:
+def _memory(trial: Trial, figures: LoadChecks, context: Trial) -> list[Comparison]:
     mib = trial.order.mib
     if not mib:
         return [figures.count(1), figures.peak(0)]
@@ -170,7 +172,7 @@ def _memory(trial: Trial, figures: Figures, context: Trial) -> list[Check]:
     allowed = mib - MEMORY_MIB, mib + MEMORY_MIB
     return [
         figures.check("peak - context", "MiB", mib, grown, MEMORY_MIB, MEMORY_MIB),
-        Check(figures.trial, "used - context", "MiB", mib, _less(used, idle), allowed, "not sampled"),
+        Comparison(figures.trial, "used - context", "MiB", mib, _less(used, idle), allowed, _NOT_SAMPLED),
     ]
 
 
@@ -178,28 +180,28 @@ def _less(value: int | None, base: int | None) -> int | None:
     return None if value is None or base is None else value - base
 
 
-def _during(trial: Trial, skipping: float = 0) -> list[Sample]:
+def _during(trial: Trial, skipping: float = 0) -> list[GpuSample]:
     began, ended = trial.loads[0].began, trial.loads[0].ended
     return [sample for sample in trial.samples if began + skipping * (ended - began) <= sample.at <= ended]
 
 
-def _sampled(trial: Trial, figures: Figures) -> Check:
-    """A sample describes the time before it, so the first half's are left out."""
+def _sampled(trial: Trial, figures: LoadChecks) -> Comparison:
+    """Compare the samples of the trial's second half. Each describes the time before it."""
     values = [sample.utilization for sample in _during(trial, 0.5) if sample.utilization is not None]
     expected = min(100, 100 * trial.loads[0].busy_seconds / figures.seconds)
     allowed = max(0, expected - SAMPLED_POINTS), min(100, expected + SAMPLED_POINTS)
-    excuse = notes.MIG if notes.MIG in trial.after.notes else "not sampled"
-    return Check(
+    excuse = notes.MIG if notes.MIG in trial.after.notes else _NOT_SAMPLED
+    return Comparison(
         figures.trial, "sampled use", "%", expected, mean(values) if values else None, allowed, excuse
     )
 
 
-def _power(trial: Trial, figures: Figures) -> Check:
-    """No load has a known energy, so the counter is set against the driver's readings of power."""
+def _power(trial: Trial, figures: LoadChecks) -> Comparison:
+    """Compare the energy counter with the driver's readings of power. No load has a known energy."""
     readings = [trial.before.power_watts, *(sample.power_watts for sample in trial.samples)]
     watts = [value for value in readings if value is not None]
     joules, seconds = figures.usage.totals.energy_joules, trial.after.at - trial.before.at
-    return Check(
+    return Comparison(
         figures.trial,
         "energy / time",
         "W",
@@ -210,7 +212,7 @@ def _power(trial: Trial, figures: Figures) -> Check:
     )
 
 
-def _many(trial: Trial, figures: Figures) -> list[Check]:
+def _many(trial: Trial, figures: LoadChecks) -> list[Comparison]:
     usage = figures.usage
     flagged = None if usage.processes is None else int(notes.TRUNCATED in usage.totals.notes)
     ended = len([process for process in usage.processes or () if process.pid not in trial.after.running])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import time
 
-from gpu_accounting.admin import local
 from gpu_accounting.admin.selftest import allocation
 from gpu_accounting.admin.selftest.interrupts import Pause
-from gpu_accounting.core.errors import GpuAccountingError, SourceError, UsageError
-from gpu_accounting.node.environment import device_list
-from gpu_accounting.node.nvml import Device
-from gpu_accounting.node.snapshot import Snapshot
-from gpu_accounting.node.survey import Inventory
+from gpu_accounting.errors import GpuAccountingError, SourceError, UsageError
+from gpu_accounting.gpu import local
+from gpu_accounting.gpu.backend import Device, Unreadable
+from gpu_accounting.gpu.inventory import Inventory
+from gpu_accounting.slurm.variables import device_list
 
 _IDLE_PERCENT = 5
 _LINGER_SECONDS = 2  # the driver's sample of utilisation can be a second old
@@ -30,18 +29,18 @@ class InUseError(GpuAccountingError):
             for why, names in alike.items()
         )
         remedy = "try later, name another with --gpu, or run this inside a job that has a whole GPU"
-        super().__init__("; ".join([*said, *others, remedy]))
+        super().__init__("; ".join([*said, *others]), remedy)
 
 
 def choose(inventory: Inventory, wanted: str | None, pause: Pause) -> Device:
     """The GPU or MIG slice that was named, or else the first visible one that is free."""
     unreadable, in_use = [], {}
     for found in local.visible_devices(inventory) if wanted is None else [local.find(inventory, wanted)]:
-        if isinstance(found, Snapshot) or not found.uuid:
-            problem = found.problem if isinstance(found, Snapshot) else None
+        if isinstance(found, Unreadable) or not found.outline.uuid:
+            problem = found.problem if isinstance(found, Unreadable) else None
             unreadable.append(problem or "NVML cannot identify the GPU")
             continue
-        whole = found.uuid.startswith("GPU-")
+        whole = found.outline.uuid.startswith("GPU-")
         devices = local.ask(found.slices) if whole and found.card.mig else [found]
         if not devices:
             unreadable.append(f"{label(found)} is in MIG mode and has no slice")
@@ -52,7 +51,7 @@ def choose(inventory: Inventory, wanted: str | None, pause: Pause) -> Device:
             in_use[device] = reason
     if in_use:
         raise InUseError(in_use, *unreadable)
-    raise SourceError("; ".join([*unreadable, "check nvidia-smi -L"]))
+    raise SourceError("; ".join(unreadable), "check nvidia-smi -L")
 
 
 def gpu_name(typed: str) -> str:
@@ -64,7 +63,7 @@ def gpu_name(typed: str) -> str:
 
 
 def label(device: Device) -> str:
-    return str(device.uuid) if device.card.mig else f"GPU {device.card.index}"
+    return str(device.outline.uuid) if device.card.mig else f"GPU {device.card.index}"
 
 
 def _why_busy(device: Device, pause: Pause) -> str | None:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 
-from gpu_accounting.core.errors import GpuAccountingError
+from gpu_accounting.errors import GpuAccountingError
 
 Pause = Callable[[float], None]
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -29,8 +29,12 @@ def deferred() -> Iterator[Pause]:
         if received:
             raise InterruptError(received[0])
 
-    heeded = (number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN)  # as under nohup
-    before = {number: signal.signal(number, lambda which, _: received.append(which)) for number in heeded}
+    not_ignored = (
+        number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN
+    )  # as under nohup
+    before = {
+        number: signal.signal(number, lambda which, _: received.append(which)) for number in not_ignored
+    }
     try:
         yield pause
     finally:

@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from gpu_accounting.admin.selftest import allocation, checks, interrupts, load, recording
-from gpu_accounting.admin.selftest.checks import Check, Figures
+from gpu_accounting.admin.selftest.checks import Comparison, LoadChecks
 from gpu_accounting.admin.selftest.recording import Load
 from gpu_accounting.admin.selftest.trials import ALLOCATION_MIB
-from gpu_accounting.core import jobids, notes
-from gpu_accounting.core.config import Config
-from gpu_accounting.core.errors import GpuAccountingError, SourceError
-from gpu_accounting.core.selection import Selection
-from gpu_accounting.report.sources import Source
+from gpu_accounting.config import Config
+from gpu_accounting.errors import GpuAccountingError, SourceError
+from gpu_accounting.model import notes
+from gpu_accounting.model.selection import Selection
+from gpu_accounting.report.sources.choice import open_source
+from gpu_accounting.report.sources.source import Source, SourceOptions
 from gpu_accounting.report.summary import Summary
+from gpu_accounting.slurm import jobids
 
 NAME = "gpu-accounting-selftest"
 _PERCENT = 50
@@ -41,8 +43,8 @@ exec scontrol update "JobId=$SLURM_JOB_ID" "Comment=$(printf %s "$said" | tail -
 
 
 class StageError(GpuAccountingError):
-    def __init__(self, stage: str, problem: str) -> None:
-        super().__init__(f'stage "{stage}" failed: {problem}')
+    def __init__(self, stage: str, cause: str, remedy: str | None = None) -> None:
+        super().__init__(f'stage "{stage}" failed: {cause}', remedy)
 
 
 @contextlib.contextmanager
@@ -50,7 +52,7 @@ def _stage(name: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except SourceError as error:
-        raise StageError(name, "; ".join(filter(None, [str(error), remedy]))) from error
+        raise StageError(name, error.cause, remedy or error.remedy) from error
 
 
 def follow(
@@ -60,7 +62,7 @@ def follow(
     config: Config,
     warn: Callable[[str], None],
     announce: Callable[[str], None],
-) -> tuple[Summary, list[Check]]:
+) -> tuple[Summary, list[Comparison]]:
     with interrupts.deferred() as pause:
         with _stage("submit", "check that sbatch works here, and --partition, --account and --gres"):
             job = _submit(options, seconds)
@@ -72,7 +74,7 @@ def follow(
             raise
         done = _account(job, state, node, said)
         announce(f"Waiting for the record of job {job}")
-        source = Source("auto", config, warn)
+        source = open_source("auto", config, SourceOptions(warn))
         summary = _await_record(job, node, source, min(timeout_seconds, _DELIVERY_SECONDS), pause)
     return summary, compare(summary, done)
 
@@ -114,8 +116,8 @@ def _await_end(
         if time.monotonic() > until:
             late = f"job {job} is still {state.lower()} after {timeout_seconds:g} s"
             if state == "PENDING":
-                raise StageError("start", f"{late} ({reason}); raise --timeout, or try another --partition")
-            raise StageError("run", f"{late}; raise --timeout, or see slurmd's log on {node}")
+                raise StageError("start", f"{late} ({reason})", "raise --timeout, or try another --partition")
+            raise StageError("run", late, f"raise --timeout, or see slurmd's log on {node}")
         pause(_POLL_SECONDS)
 
 
@@ -131,11 +133,11 @@ def _cancel(job: str, warn: Callable[[str], None]) -> None:
 def _account(job: str, state: str, node: str, said: str) -> Load:
     if state != "COMPLETED":
         remedy = f"see slurmd's log{node and f' on {node}'}, and check that a job can run scontrol update"
-        raise StageError("run", f"job {job} ended as {state}; {remedy}")
+        raise StageError("run", f"job {job} ended as {state}", remedy)
     with contextlib.suppress(ValueError, KeyError, TypeError):
         values = json.loads(said)
         if "error" not in values:
-            return recording.read_load(values)
+            return recording.LOAD.read(values)
         said = values["error"]
     if said in ("", "(null)"):
         said = "it died without a word; run gpu-accounting selftest there"
@@ -155,13 +157,13 @@ def _await_record(
         if time.monotonic() > until:
             if not ended:
                 remedy = "check that slurmdbd runs, and AccountingStorageType in slurm.conf"
-                raise StageError("accounting", f"slurmdbd does not have the end of job {job}; {remedy}")
+                raise StageError("accounting", f"slurmdbd does not have the end of job {job}", remedy)
             remedy = f"run gpu-accounting doctor and gpu-accounting flush --status on {node}"
-            raise StageError("record", f"no record of job {job} came within {timeout_seconds:g} s; {remedy}")
+            raise StageError("record", f"no record of job {job} came within {timeout_seconds:g} s", remedy)
         pause(_POLL_SECONDS)
 
 
-def compare(summary: Summary, done: Load) -> list[Check]:
+def compare(summary: Summary, done: Load) -> list[Comparison]:
     trial = f"{_PERCENT} % duty"
     gpus = [gpu for _, gpu in summary.gpus]
     same = [gpu for gpu in gpus if done.uuid in (gpu.identity.uuid or "").lower()]
@@ -169,11 +171,11 @@ def compare(summary: Summary, done: Load) -> list[Check]:
         recorded = ", ".join(filter(None, (gpu.identity.uuid for gpu in gpus))) or "no known GPU"
         raise StageError(
             "record",
-            f"job {summary.run.last.label} used GPU-{done.uuid}, but its record is of {recorded};"
-            f" run gpu-accounting doctor on {summary.run.last.nodelist}, and check gres.conf",
+            f"job {summary.run.last.label} used GPU-{done.uuid}, but its record is of {recorded}",
+            f"run gpu-accounting doctor on {summary.run.last.nodelist}, and check gres.conf",
         )
     gpu = (same or gpus)[0]
-    figures, totals = Figures(trial, gpu, [done]), gpu.totals
+    figures, totals = LoadChecks(trial, gpu, [done]), gpu.totals
     if notes.SHARED in totals.notes:
         figures.excuse = notes.SHARED
     # The hooks read the counter outside Slurm's times, so only a loose bound is known.
@@ -184,5 +186,5 @@ def compare(summary: Summary, done: Load) -> list[Check]:
         figures.count(1),
         figures.busy(),
         figures.peak(ALLOCATION_MIB),
-        Check(trial, "energy", "J", None, totals.energy_joules, (1, most) if most else None, excuse),
+        Comparison(trial, "energy", "J", None, totals.energy_joules, (1, most) if most else None, excuse),
     ]

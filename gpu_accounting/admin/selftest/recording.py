@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
-from gpu_accounting.core.errors import FormatError
-from gpu_accounting.core.fields import Fields
-from gpu_accounting.node import snapshot as snapshots
-from gpu_accounting.node.snapshot import Snapshot
+from gpu_accounting.formats.codec import (
+    DICT,
+    INTEGER,
+    NUMBER,
+    TEXT,
+    JsonObject,
+    compact_json,
+    load_json,
+    optional,
+    required,
+    tuple_of,
+)
+from gpu_accounting.formats.parts import SNAPSHOT
+from gpu_accounting.model.readings import Snapshot
 
 VERSION = 1
 
 
-class Order(NamedTuple):
+class TrialLoad(NamedTuple):
     """One trial's load."""
 
     kind: str
@@ -41,7 +50,7 @@ class Load(NamedTuple):
     busy_seconds: float
 
 
-class Sample(NamedTuple):
+class GpuSample(NamedTuple):
     """The whole GPU at one moment of a trial."""
 
     at: float
@@ -52,11 +61,11 @@ class Sample(NamedTuple):
 
 
 class Trial(NamedTuple):
-    order: Order
+    order: TrialLoad
     before: Snapshot
     after: Snapshot
     loads: tuple[Load, ...] = ()
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[GpuSample, ...] = ()
     settle_seconds: float | None = None  # from the last exit until no record read as running
     skipped: str | None = None  # why it was not run
 
@@ -68,66 +77,59 @@ class Recording(NamedTuple):
     stopped: str | None = None  # why the rest of the trials were not run
 
 
+LOAD = JsonObject(
+    Load,
+    required("pid", INTEGER),
+    required("uuid", TEXT),
+    required("cuda_version", INTEGER),
+    required("memory_total_mib", INTEGER),
+    required("launched", NUMBER),
+    required("began", NUMBER),
+    required("ended", NUMBER),
+    required("busy_seconds", NUMBER),
+)
+_TRIAL_LOAD = JsonObject(
+    TrialLoad,
+    required("kind", TEXT),
+    required("percent", INTEGER),
+    required("seconds", NUMBER),
+    required("mib", INTEGER),
+    required("together", INTEGER),
+    required("repeat", INTEGER),
+)
+_SAMPLE = JsonObject(
+    GpuSample,
+    required("at", NUMBER),
+    optional("utilization", INTEGER),
+    optional("memory_used_mib", INTEGER),
+    optional("power_watts", INTEGER),
+    optional("process_count", INTEGER),
+    whole=True,
+)
+_TRIAL = JsonObject(
+    Trial,
+    required("order", _TRIAL_LOAD),
+    required("before", SNAPSHOT),
+    required("after", SNAPSHOT),
+    required("loads", tuple_of(LOAD)),
+    required("samples", tuple_of(_SAMPLE)),
+    optional("settle_seconds", NUMBER),
+    optional("skipped", TEXT),
+    whole=True,
+)
+_RECORDING = JsonObject(
+    Recording,
+    required("facts", DICT),
+    required("first", SNAPSHOT),
+    required("trials", tuple_of(_TRIAL)),
+    optional("stopped", TEXT),
+    whole=True,
+)
+
+
 def encode(recording: Recording) -> str:
-    trials = [
-        {
-            **trial._asdict(),
-            "order": trial.order._asdict(),
-            "before": snapshots.encode(trial.before),
-            "after": snapshots.encode(trial.after),
-            "loads": [load._asdict() for load in trial.loads],
-            "samples": [sample._asdict() for sample in trial.samples],
-        }
-        for trial in recording.trials
-    ]
-    values = {"v": VERSION, **recording._asdict(), "first": snapshots.encode(recording.first)}
-    return json.dumps({**values, "trials": trials}, separators=(",", ":")) + "\n"
+    return compact_json({"v": VERSION, **_RECORDING.write(recording)}) + "\n"
 
 
 def decode(data: bytes) -> Recording:
-    try:
-        values = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise FormatError("it is not JSON") from error
-    fields = Fields(values)
-    fields.require_version(VERSION)
-    fields.child("facts")
-    return Recording(
-        values["facts"],
-        snapshots.decode(values.get("first")),
-        tuple(map(_read_trial, fields.items("trials"))),
-        fields.maybe_text("stopped"),
-    )
-
-
-def read_load(values: object) -> Load:
-    fields = Fields(values)
-    return Load(
-        fields.integer("pid"),
-        fields.text("uuid"),
-        fields.integer("cuda_version"),
-        fields.integer("memory_total_mib"),
-        *map(fields.number, ("launched", "began", "ended", "busy_seconds")),
-    )
-
-
-def _read_trial(values: Any) -> Trial:
-    fields = Fields(values)
-    order = fields.child("order")
-    return Trial(
-        Order(
-            order.text("kind"),
-            order.integer("percent"),
-            order.number("seconds"),
-            *map(order.integer, ("mib", "together", "repeat")),
-        ),
-        snapshots.decode(values.get("before")),
-        snapshots.decode(values.get("after")),
-        tuple(map(read_load, fields.items("loads"))),
-        tuple(
-            Sample(sample.number("at"), *map(sample.maybe_integer, Sample._fields[1:]))
-            for sample in map(Fields, fields.items("samples"))
-        ),
-        fields.maybe_number("settle_seconds"),
-        fields.maybe_text("skipped"),
-    )
+    return _RECORDING.read(load_json(data, VERSION))

@@ -5,38 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gpu_accounting.admin.selftest import checks
-from gpu_accounting.admin.selftest.checks import FAILED, NOTED, OK, UNCHECKED, Check
+from gpu_accounting.admin.selftest.checks import FAILED, NOTED, OK, UNCHECKED, Comparison
 from gpu_accounting.admin.selftest.recording import Recording
-from gpu_accounting.core import notes
-from gpu_accounting.node import namespace as namespaces
-from gpu_accounting.report import words
+from gpu_accounting.gpu.nvidia import pid_namespace
+from gpu_accounting.model import notes
+from gpu_accounting.report import explain
 from gpu_accounting.report.columns import Column
-from gpu_accounting.report.page import Block, Heading, Table, Text
+from gpu_accounting.report.render.blocks import Block, Heading, Table, Text
 from gpu_accounting.report.summary import Summary
-from gpu_accounting.report.units import UNKNOWN
+from gpu_accounting.units import UNKNOWN
 
 WRONG, ACCOUNTING_UNCHECKED = 1, 4
 STEADY_SECONDS = 10  # the driver's samples come a second at a time
 _HEADS = ("Trial", "Figure", "Expected", "Measured", "Allowed", "Verdict")
-_EXCUSES = {
-    notes.ACCOUNTING_OFF: "accounting was off; as root, use --enable-accounting, or for jobs the Prolog",
-    notes.MIG: "the driver does not measure it for a MIG slice",
-    notes.NO_PROLOG: "no Prolog read the counter; name record_gpu_usage as Prolog= in slurm.conf",
-    notes.PID_NAMESPACE: "this driver hides finished processes from a container; measure on the host",
-    notes.SHARED: "the job had only a share of the GPU; ask for a whole one",
-    notes.UNSUPPORTED: "this GPU or its driver does not measure it",
-    "not sampled": "the driver gave no reading while the load ran",
-}
 
 
-def status(found: Sequence[Check]) -> int:
+def status(found: Sequence[Comparison]) -> int:
     if any(check.verdict == FAILED for check in found):
         return WRONG
     accounted = [check.verdict for check in found if check.of_accounting]
     return ACCOUNTING_UNCHECKED if UNCHECKED in accounted or OK not in accounted else 0
 
 
-def table(found: Sequence[Check]) -> Table:
+def table(found: Sequence[Comparison]) -> Table:
     columns = [
         Column(head, head, lambda value, _: value, is_text=head in ("Trial", "Figure", "Verdict"))
         for head in _HEADS
@@ -62,7 +53,7 @@ def _shown(unit: str, *values: float) -> str:
     return f"{'-'.join(dict.fromkeys(texts))} {unit}".strip()
 
 
-def conclusion(found: Sequence[Check], *, whole: bool = True) -> Text:
+def conclusion(found: Sequence[Comparison], *, whole: bool = True) -> Text:
     verdicts = [check.verdict for check in found]
     counts = ", ".join(f"{verdicts.count(word)} {word.lower()}" for word in (OK, FAILED, UNCHECKED))
     sentences = []
@@ -72,7 +63,7 @@ def conclusion(found: Sequence[Check], *, whole: bool = True) -> Text:
             for c in found
             if (c.verdict, c.excuse) == (UNCHECKED, excuse)
         )
-        sentences.append(f"Unchecked ({', '.join(dict.fromkeys(which))}): {_EXCUSES.get(excuse, excuse)}.")
+        sentences.append(f"Unchecked ({', '.join(dict.fromkeys(which))}): {_why(excuse)}.")
     if status(found) == WRONG:
         ending = f"FAILURE: {counts}. Do not rely on the figures that failed until the cause is known."
     elif not whole:
@@ -84,7 +75,13 @@ def conclusion(found: Sequence[Check], *, whole: bool = True) -> Text:
     return Text([*sentences, ending])
 
 
-def page(recording: Recording, found: Sequence[Check]) -> list[Block]:
+def _why(excuse: str) -> str:
+    """Put an excuse into words, if it is the code of a note."""
+    note = notes.NOTES.get(excuse)
+    return "; ".join(filter(None, [note.cause, note.remedy])) if note else excuse
+
+
+def page(recording: Recording, found: Sequence[Comparison]) -> list[Block]:
     identity = recording.first.identity
     blocks: list[Block] = [Heading(f"Selftest of {identity.name or 'a GPU'}", identity.uuid or "")]
     blocks += [table(found)] if found else []
@@ -92,23 +89,23 @@ def page(recording: Recording, found: Sequence[Check]) -> list[Block]:
     return [*blocks, remarks, conclusion(found, whole=not recording.stopped)]
 
 
-def job_page(summary: Summary, found: Sequence[Check]) -> list[Block]:
+def job_page(summary: Summary, found: Sequence[Comparison]) -> list[Block]:
     row = summary.run.last
     heading = Heading(
         f"Selftest of job {row.label} on {row.nodelist}", f"as gpu-report --job {row.label} has it"
     )
-    remarks = words.explanations(summary, unused=False)
+    remarks = explain.explanations(summary, unused=False)
     if status(found) == WRONG:
         remarks.append(f'Stage "figures" failed. Run gpu-accounting selftest and doctor on {row.nodelist}.')
     return [heading, table(found), *([Text(remarks, bullets=True)] if remarks else []), conclusion(found)]
 
 
-def _remarks(recording: Recording, found: Sequence[Check]) -> Iterator[str]:
+def _remarks(recording: Recording, found: Sequence[Comparison]) -> Iterator[str]:
     facts, trials = recording.facts, [trial for trial in recording.trials if trial.loads]
     if "label" in facts:
         yield str(facts["label"])
     persistence = {"True": "on", "False": "off"}.get(str(facts.get("persistence")), UNKNOWN)
-    where = "in" if facts.get("pid_namespace") == namespaces.HOST else "outside"
+    where = "in" if facts.get("pid_namespace") == pid_namespace.HOST_NAMESPACE else "outside"
     driver = facts.get("driver") or UNKNOWN
     yield f"Driver {driver}, persistence mode {persistence}, {where} the host's PID namespace."
     longest = facts.get("longest_seconds")

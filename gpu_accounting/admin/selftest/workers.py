@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpu_accounting.admin.selftest import load
-from gpu_accounting.admin.selftest.recording import Load, Order
-from gpu_accounting.core.errors import SourceError
+from gpu_accounting.admin.selftest.recording import LOAD, Load, TrialLoad
+from gpu_accounting.errors import SourceError
 
 _KILL_SECONDS = 10
 
@@ -24,7 +24,7 @@ class DeclinedError(Exception):
 
 
 class Workers:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: TrialLoad) -> None:
         self._order = order
         self._said: dict[subprocess.Popen[bytes], bytes] = {}
         self._heard_at = time.monotonic()
@@ -54,7 +54,7 @@ class Workers:
             self._require_progress()
             return None
         busy = fair_shares([report["spans"] for report in said]) if self._order.together > 1 else None
-        loads = [Load(*(report[key] for key in Load._fields)) for report in said]
+        loads = list(map(LOAD.read, said))
         return [one._replace(busy_seconds=busy[i]) for i, one in enumerate(loads)] if busy else loads
 
     def dismiss(self) -> bool:
@@ -76,7 +76,7 @@ class Workers:
             for pipe in filter(None, (child.stdin, child.stdout)):
                 pipe.close()
         if stuck := [str(child.pid) for child in self._said if child.poll() is None]:
-            raise SourceError(f"the driver does not let killed process {', '.join(stuck)} go; see dmesg")
+            raise SourceError(f"the driver does not let killed process {', '.join(stuck)} go", "see dmesg")
 
     def _listen(self, child: subprocess.Popen[bytes]) -> list[dict[str, Any]]:
         assert child.stdout
@@ -95,7 +95,7 @@ class Workers:
             if status == -signal.SIGALRM:
                 raise _hung()
             words = [line for line in lines if not line.startswith('{"')] or [f"exit status {status}"]
-            raise SourceError(f"a load on the GPU died ({words[-1]}); see dmesg")
+            raise SourceError(f"a load on the GPU died ({words[-1]})", "see dmesg")
         return reports
 
     def _require_progress(self) -> None:
@@ -104,11 +104,11 @@ class Workers:
 
 
 def _hung() -> SourceError:
-    return SourceError("CUDA does not answer; see dmesg, and check that nvidia-smi works")
+    return SourceError("CUDA does not answer", "see dmesg, and check that nvidia-smi works")
 
 
 @contextlib.contextmanager
-def started(order: Order, uuid: str) -> Iterator[Workers]:
+def started(order: TrialLoad, uuid: str) -> Iterator[Workers]:
     workers = Workers(order)
     try:
         workers.start(uuid)

@@ -1,0 +1,1 @@
+"""gpu-accounting demo: a simulated cluster, and a tour of its reports."""

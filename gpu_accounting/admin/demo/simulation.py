@@ -1,0 +1,170 @@
+"""A made-up cluster for the demo: GPUs that keep the driver's accounts, and Slurm's tables in SQLite."""
+
+from __future__ import annotations
+
+import random
+import sqlite3
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gpu_accounting.db.job_table import COLUMNS, STATE_FLAGS, STATES
+from gpu_accounting.model import notes
+from gpu_accounting.model.readings import DRIVER_KEEPS, Identity, Process, Snapshot
+from gpu_accounting.node import prolog_epilog
+from gpu_accounting.node.state import NodeState
+from gpu_accounting.slurm import hostlist
+from gpu_accounting.slurm.variables import HookJob
+from gpu_accounting.spool import Spool
+
+CLUSTER = "demo"
+_IDLE_WATTS = 65
+_GPU_TRES = 1001
+_STATE_NUMBERS = {name: number for number, name in {**STATES, **STATE_FLAGS}.items()}
+_MODELS = {
+    "n1": ("NVIDIA H100 80GB HBM3", 81559, 700),
+    "n2": ("NVIDIA H100 80GB HBM3", 81559, 700),
+    "n3": ("NVIDIA A100-SXM4-40GB", 40960, 400),
+    "n4": ("NVIDIA A100-SXM4-40GB MIG 2g.10gb", 9984, None),
+}
+
+
+class SimulatedProcess(NamedTuple):
+    """One process, on one of the job's GPUs of each node, between two fractions of the run."""
+
+    gpu: int
+    utilization: int
+    memory_mib: int
+    begins: float = 0.0
+    ends: float = 1.0
+
+
+class SimulatedJob(NamedTuple):
+    name: str
+    user: str
+    account: str
+    nodes: Sequence[str]
+    gpus_per_node: int
+    seconds: int
+    loads: Sequence[SimulatedProcess] = ()
+    state: str = "COMPLETED"
+    silent_node: str | None = None
+
+
+@dataclass
+class _SimulatedGpu:
+    identity: Identity
+    finished: list[Process] = field(default_factory=list)
+    working_joules: float = 0
+
+    def work(self, process: Process) -> None:
+        self.finished = sorted([*self.finished, process], key=lambda p: p.end_us)[-DRIVER_KEEPS:]
+        watts = (self.identity.power_limit_watts or _IDLE_WATTS) - _IDLE_WATTS
+        self.working_joules += 0.85 * watts * (process.utilization or 0) / 100 * process.milliseconds / 1000
+
+    def snapshot(self, at: float) -> Snapshot:
+        if self.identity.power_limit_watts is None:
+            return Snapshot(self.identity, at, notes=frozenset({notes.MIG}))
+        energy = round(1000 * (_IDLE_WATTS * at + self.working_joules))
+        return Snapshot(
+            self.identity, at, tuple(self.finished), energy_millijoules=energy, power_watts=_IDLE_WATTS
+        )
+
+
+class Simulation:
+    def __init__(self, database: Path, spool: Spool, chance: random.Random) -> None:
+        self._spool = spool
+        self._chance = chance
+        self._users: dict[tuple[str, str], int] = {}
+        self._gpus = {
+            node: [self._gpu(index, *model) for index in range(4)] for node, model in _MODELS.items()
+        }
+        self._slurm = sqlite3.connect(database)
+        columns = ", ".join(f"`{name}`" for name in COLUMNS[1:])
+        self._slurm.executescript(f"""
+            CREATE TABLE {CLUSTER}_job_table (job_db_inx INTEGER PRIMARY KEY, {columns});
+            CREATE TABLE {CLUSTER}_assoc_table (id_assoc INTEGER PRIMARY KEY, user);
+            CREATE TABLE tres_table (id, type, name);
+            INSERT INTO tres_table VALUES ({_GPU_TRES}, 'gres', 'gpu');
+        """)
+
+    def _gpu(self, index: int, name: str, memory_mib: int, limit_watts: int | None) -> _SimulatedGpu:
+        number = uuid.UUID(int=self._chance.getrandbits(128))
+        return _SimulatedGpu(
+            Identity(
+                index,
+                index,
+                f"{'GPU' if limit_watts else 'MIG'}-{number}",
+                None,
+                name,
+                memory_mib,
+                limit_watts,
+            )
+        )
+
+    def close(self) -> None:
+        self._slurm.commit()
+        self._slurm.close()
+
+    def run(self, job_id: int, plan: SimulatedJob, start: int, task: tuple[int, int] | None = None) -> None:
+        """Pass a run through the real Prolog and Epilog. `task` is an array's id and a task of it."""
+        end = 0 if plan.state in ("PENDING", "RUNNING") else start + plan.seconds
+        self._add_row(job_id, plan, start, end, task)
+        for node in plan.nodes if end else ():
+            if node != plan.silent_node:
+                devices = tuple(map(str, range(plan.gpus_per_node)))
+                self._run_on(
+                    HookJob(CLUSTER, job_id, node, devices, len(plan.nodes), plan.user, start, end),
+                    plan,
+                    start,
+                )
+
+    def _run_on(self, job: HookJob, plan: SimulatedJob, start: int) -> None:
+        gpus = self._gpus[job.node][: plan.gpus_per_node]
+        state = NodeState(self._spool.directory, job)
+        prolog_epilog.prolog(job, lambda _: [gpu.snapshot(start) for gpu in gpus], state)
+        for load in plan.loads:
+            process = Process(
+                pid=self._chance.randrange(1000, 4_000_000),
+                start_us=round((start + load.begins * plan.seconds) * 1e6),
+                milliseconds=round((load.ends - load.begins) * plan.seconds * 1000),
+                utilization=load.utilization,
+                memory_utilization=load.utilization * 2 // 5,
+                peak_memory_mib=load.memory_mib,
+            )
+            gpus[load.gpu].work(process)
+        prolog_epilog.epilog(
+            job, lambda _: [gpu.snapshot(start + plan.seconds) for gpu in gpus], state, self._spool.add
+        )
+
+    def _add_row(
+        self, job_id: int, plan: SimulatedJob, start: int, end: int, task: tuple[int, int] | None
+    ) -> None:
+        association = self._users.setdefault((plan.user, plan.account), len(self._users) + 1)
+        self._slurm.execute(f"REPLACE INTO {CLUSTER}_assoc_table VALUES (?, ?)", (association, plan.user))
+        gpus = len(plan.nodes) * plan.gpus_per_node
+        values = {
+            **dict.fromkeys(
+                ("deleted", "het_job_id", "het_job_offset", "id_qos", "id_user", "time_suspended"), 0
+            ),
+            "account": plan.account,
+            "id_array_job": task[0] if task else 0,
+            "id_array_task": task[1] if task else 0xFFFFFFFE,
+            "id_assoc": association,
+            "id_job": job_id,
+            "job_name": plan.name,
+            "nodelist": hostlist.fold(plan.nodes),
+            "partition": "gpu" if gpus else "cpu",
+            "state": _STATE_NUMBERS[plan.state],
+            "time_end": end,
+            "time_start": 0 if plan.state == "PENDING" else start,
+            "time_submit": start - 30,
+            "tres_alloc": f"1={max(1, 8 * gpus)}" + (f",{_GPU_TRES}={gpus}" if gpus else ""),
+        }
+        names = ", ".join(f"`{name}`" for name in values)
+        marks = ", ".join("?" * len(values))
+        self._slurm.execute(
+            f"INSERT INTO {CLUSTER}_job_table ({names}) VALUES ({marks})", list(values.values())
+        )

@@ -1,1 +1,0 @@
-"""Values, arithmetic and configuration. Standard library only."""

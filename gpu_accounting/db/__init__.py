@@ -1,0 +1,1 @@
+"""Slurm's tables and the ledger, through SQLAlchemy."""

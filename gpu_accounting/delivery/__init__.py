@@ -1,0 +1,1 @@
+"""Moving records from the spool into the comment and the ledger."""

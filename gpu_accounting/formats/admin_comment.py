@@ -1,0 +1,145 @@
+"""Find our object in a comment that others write to as well, and put it there without harming theirs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpu_accounting.errors import FormatError
+from gpu_accounting.formats import comment_object, jobstats, storable
+from gpu_accounting.formats.comment_object import KEY
+from gpu_accounting.model.usage import Detail, Usage
+from gpu_accounting.slurm.runs import Run
+
+COLUMN_BYTES = 65_535
+OUR_BYTES = 32 * 1024 - 1
+
+_KEY = re.compile(rf'"{KEY}"\s*:\s*(?=\{{)')
+_DECODER = json.JSONDecoder()
+
+
+class CommentFullError(FormatError):
+    """What others wrote leaves no room even for the totals."""
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    value: Any
+
+
+def find_object(comment: str) -> dict[str, Any] | None:
+    """Our object in a comment, unchecked."""
+    found = _find(comment)
+    blob = None if found else jobstats.find(comment)
+    value = found.value if found else blob.content.get(KEY) if blob else None
+    return value if isinstance(value, dict) else None
+
+
+def read(comment: str) -> Usage | None:
+    """Our figures in a comment, or None if it has none."""
+    value = find_object(comment)
+    return None if value is None else comment_object.decode(value)
+
+
+def read_for_report(comment: str, run: Run) -> tuple[Usage | None, bool]:
+    """Our figures in a comment, and whether its list of nodes is damaged.
+
+    A roll-up of sacct's text reads only the totals at the start of a comment. So that every report agrees
+    with it, those totals count here too, whatever follows them.
+    """
+    opening = comment_object.opening_totals(comment)
+    if opening is None:
+        return read(comment), False
+    with contextlib.suppress(FormatError):
+        if (usage := read(comment)) and usage.counted:
+            return usage._replace(
+                reported=opening._replace(busy_upper_ms=usage.reported.busy_upper_ms)
+            ), False
+    every_node = 2 ** max(1, len(run.nodes)) - 1
+    return Usage(opening, every_node, detail=Detail.TOTALS), True
+
+
+def write(comment: str, run: Run, usage: Usage, style: str = "json") -> str:
+    """The comment with `usage` as our object, in as much detail as fits."""
+    old = find_object(comment)
+    if old is not None:
+        comment_object.decode(old)  # one that is damaged, or from a later version, must stay as it is
+    for kept in _ever_smaller(usage):
+        value = comment_object.encode(kept, run)
+        if old is not None:
+            comment_object.keep_unknown_keys(old, value)
+        text = storable.dumps(value, separators=(",", ":"))
+        if len(_alone(text)) > OUR_BYTES and kept.detail is not Detail.TOTALS:
+            continue
+        result = _place_as_text(comment, text, style) or _place_in_blob(comment, value, run, kept, style)
+        if len(result.encode()) <= COLUMN_BYTES:
+            return result
+    raise CommentFullError(f"it holds {len(comment.encode())} bytes, and has no room for the totals")
+
+
+def _ever_smaller(usage: Usage) -> Iterator[Usage]:
+    for detail in list(Detail)[usage.detail :]:
+        usage = usage.shed(detail)
+        yield usage
+        if detail is Detail.GPUS and any(gpu.activity for node in usage.nodes for gpu in node.gpus):
+            yield usage.without("activity")
+
+
+def foreign_text(comment: str) -> str:
+    """The free text that others wrote: all but our object, and nothing of a comment that is one object."""
+    found = _find(comment)
+    if is_object(comment):
+        return ""
+    return comment[: found.start] + comment[found.end :] if found else comment
+
+
+def is_object(comment: str) -> bool:
+    try:
+        return isinstance(json.loads(comment), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _after(comment: str, addition: str) -> str:
+    return f"{comment} {addition}" if comment.strip() else addition
+
+
+def _alone(text: str) -> str:
+    return f'{{"{KEY}":{text}}}'
+
+
+def _find(comment: str) -> _Span | None:
+    for match in _KEY.finditer(comment):
+        try:
+            value, end = _DECODER.raw_decode(comment, match.end())
+        except (ValueError, RecursionError):
+            continue  # cut off by another writer: it is only text now
+        return _Span(match.end(), end, value)
+    return None
+
+
+def _place_as_text(comment: str, text: str, style: str) -> str | None:
+    """Splice our object in, so that every other byte stays. None if it belongs in a blob."""
+    found = _find(comment)
+    if found:
+        return comment[: found.start] + text + comment[found.end :]
+    if jobstats.find(comment) and not is_object(comment):
+        return None
+    if is_object(comment):
+        brace = comment.rindex("}")
+        comma = "," if json.loads(comment) else ""
+        return f'{comment[:brace]}{comma}"{KEY}":{text}{comment[brace:]}'
+    return None if style == "jobstats" else _after(comment, _alone(text))
+
+
+def _place_in_blob(comment: str, value: dict[str, Any], run: Run, usage: Usage, style: str) -> str:
+    blob = jobstats.find(comment)
+    content = jobstats.completed(blob.content if blob else {}, usage, run)
+    if style == "jobstats":
+        content = jobstats.with_gpu_figures(content, usage)
+    packed = jobstats.pack({**content, KEY: value})
+    return comment[: blob.start] + packed + comment[blob.end :] if blob else _after(comment, packed)

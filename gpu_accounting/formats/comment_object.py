@@ -1,0 +1,217 @@
+"""Our object in the comment, as docs/comment-format.md describes it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from gpu_accounting.errors import FormatError
+from gpu_accounting.formats.codec import (
+    DICT,
+    INTEGER,
+    NUMBER,
+    TEXT,
+    Codec,
+    Inline,
+    JsonObject,
+    Key,
+    as_object,
+    flag,
+    optional,
+    required,
+    tuple_of,
+    version_of,
+    without_unknown,
+)
+from gpu_accounting.formats.parts import ACTIVITY, IDENTITY, NOTE_CODES, PROCESSES
+from gpu_accounting.model import notes
+from gpu_accounting.model.arithmetic import from_thousandths
+from gpu_accounting.model.metrics import METRICS, PUBLIC, PUBLIC_KEYS, WHOLE, Metric, Totals, add
+from gpu_accounting.model.usage import Detail, GpuUsage, NodeUsage, Usage
+from gpu_accounting.slurm.runs import Run
+
+VERSION = 1
+KEY = "gpu_accounting"
+
+
+def _key_of(metric: Metric) -> Key:
+    per_key = metric.unit.per_key
+    codec = INTEGER if per_key == 1 else Codec(lambda value: round(NUMBER.read(value) * per_key))
+    return optional(metric.key, codec, field=metric.field)
+
+
+_METRIC_KEYS = {metric.field: _key_of(metric) for metric in METRICS}
+_TOTALS_NAMES = {*(metric.key for metric in METRICS), "utilization", "notes"}
+
+
+def _hidden(totals: Totals) -> dict[str, Any]:
+    return without_unknown({one.key: one.outward(totals) for one in METRICS if not one.is_public})
+
+
+def _write_totals(totals: Totals) -> dict[str, Any]:
+    """Leave out what `_read_totals` takes for granted."""
+    values = {**totals.public(), **_hidden(totals)}
+    if totals.milligpus == WHOLE:
+        del values["gpu_count"]
+    if totals.measured_ms == (0 if totals.busy_ms is None else totals.gpu_ms):
+        del values["measured_gpu_seconds"]
+    if totals.peak_memory_upper_mib == totals.peak_memory_mib:
+        del values["peak_memory_upper_mib"]
+    return without_unknown({**values, "notes": values["notes"] or None})
+
+
+def _read_totals(values: dict[str, Any]) -> Totals:
+    found = {field: key.read(values) for field, key in _METRIC_KEYS.items()}
+    if found["milligpus"] is None and found["gpu_ms"] is not None:
+        found["milligpus"] = WHOLE
+    if found["measured_ms"] is None:
+        found["measured_ms"] = 0 if found["busy_ms"] is None else found["gpu_ms"] or 0
+    found["peak_memory_upper_mib"] = found["peak_memory_upper_mib"] or found["peak_memory_mib"]
+    totals = Totals(notes=NOTE_CODES.read(values), **found)
+    if not (totals.busy_ms or 0) <= totals.measured_ms <= (totals.gpu_ms or 0):
+        raise FormatError("it is damaged, and has more busy or measured time than was allocated")
+    return totals
+
+
+_GPU = JsonObject(
+    GpuUsage,
+    IDENTITY.inline("identity"),
+    Inline("totals", Codec(_read_totals, _write_totals), _TOTALS_NAMES),
+    optional("process_count", INTEGER),
+    optional("first_start", INTEGER),
+    optional("last_end", INTEGER),
+    PROCESSES,
+    optional("activity", ACTIVITY),
+    flag("unconstrained"),
+)
+
+
+def _write_node(node: NodeUsage) -> dict[str, Any]:
+    figures = {"gpus": list(map(_GPU.write, node.gpus))} if node.gpus else _write_totals(node.totals)
+    return {"node": node.node, "epilog_ms": node.epilog_ms, **figures}
+
+
+def _read_node(stored: object) -> NodeUsage:
+    values = as_object(stored)
+    gpus = optional("gpus", tuple_of(_GPU), ()).read(values)
+    return NodeUsage(
+        node=required("node", TEXT).read(values),
+        epilog_ms=required("epilog_ms", INTEGER).read(values),
+        totals=add(gpu.totals for gpu in gpus) if gpus else _read_totals(values),
+        gpus=gpus,
+    )
+
+
+_NODES = required("nodes", tuple_of(Codec(_read_node, _write_node)))
+_DETAILS = {
+    Detail.PROCESSES: "processes",
+    Detail.GPUS: "gpus",
+    Detail.NODES: "nodes",
+    Detail.TOTALS: "totals",
+}
+
+
+def encode(usage: Usage, run: Run) -> dict[str, Any]:
+    reported = {
+        "gpu_count": from_thousandths(usage.reported.milligpus),
+        "gpu_seconds": from_thousandths(usage.reported.gpu_ms),
+        "nodes": f"{usage.counted:x}",
+        "saw_allocation": usage.saw_allocation,
+    }
+    return {
+        "v": VERSION,
+        **usage.totals(run).public(),
+        "reported": without_unknown(reported),
+        "detail": _DETAILS[usage.detail],
+        **_hidden(usage.reported),
+        "nodes": _NODES.codec.write(usage.nodes),
+    }
+
+
+def decode(values: dict[str, Any]) -> Usage:
+    version_of(values, VERSION)
+    reported = required("reported", DICT).read(values)
+    try:
+        counted = abs(int(required("nodes", TEXT).read(reported), 16))
+        [detail] = [detail for detail, name in _DETAILS.items() if name == values.get("detail")]
+    except ValueError as error:
+        raise FormatError("its set of nodes or its level of detail is not valid") from error
+    totals = _read_totals(values)
+    return Usage(
+        reported=totals._replace(
+            milligpus=_METRIC_KEYS["milligpus"].read(reported),
+            gpu_ms=_METRIC_KEYS["gpu_ms"].read(reported),
+            notes=totals.notes - notes.OF_THE_WHOLE_RUN,
+        ),
+        counted=counted,
+        nodes=_NODES.read(values),
+        detail=detail,
+        saw_allocation=flag("saw_allocation").read(reported),
+    )
+
+
+def keep_unknown_keys(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Copy into the `new` object the keys of the `old` one that a later release has added.
+
+    A node's keys go with its record, and a GPU's with the GPU. They go when that is replaced or shed.
+    """
+
+    def keep(source: Any, target: Any, known: Collection[str]) -> None:
+        if isinstance(source, dict) and target is not None:
+            target.update({key: value for key, value in source.items() if key not in known})
+
+    keep(old, new, {"v", *_TOTALS_NAMES, "reported", "detail", "nodes"})
+    keep(old["reported"], new["reported"], {"gpu_count", "gpu_seconds", "nodes", "saw_allocation"})
+    old_nodes = {(node["node"], node["epilog_ms"]): node for node in old["nodes"]}
+    for node in new["nodes"]:
+        before = old_nodes.get((node["node"], node["epilog_ms"]), {})
+        keep(before, node, {"node", "epilog_ms", "gpus", *_TOTALS_NAMES})
+        for old_gpu, gpu in zip(before.get("gpus") or (), node.get("gpus", ())):
+            keep(old_gpu, gpu, _GPU.names)
+            keep(old_gpu.get("activity"), gpu.get("activity"), ACTIVITY.names)
+
+
+def _opening_pattern() -> re.Pattern[str]:
+    """Matches the start of a comment whose nodes have reported all of the run's GPUs.
+
+    It has a group for each public metric, and then one for the notes. Older comments lack the later metrics.
+    """
+    keys = {metric.key: rf'(?:"{metric.key}":(?:(\d{{1,15}}(?:\.\d+)?)|null),)?' for metric in PUBLIC}
+    keys.update(
+        gpu_count=r'"gpu_count":(?P<count>\d{1,15}),',
+        gpu_seconds=r'"gpu_seconds":(?P<seconds>\d{1,15}),',
+        utilization=r'"utilization":[^,]+,',
+    )
+    return re.compile(
+        rf'\{{"{KEY}":\{{"v":{VERSION},{"".join(keys[key] for key in PUBLIC_KEYS)}"notes":\[([a-z_",]*)\],'
+        r'"reported":\{"gpu_count":(?P=count),"gpu_seconds":(?P=seconds),"nodes":"[1-9a-f]',
+        re.ASCII,
+    )
+
+
+_OPENING = _opening_pattern()
+_PER_KEY = [metric.unit.per_key for metric in PUBLIC]
+
+
+@lru_cache(maxsize=256)
+def _read_notes(listed: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", listed)) - notes.OF_THE_WHOLE_RUN
+
+
+def opening_totals(comment: str) -> Totals | None:
+    """The totals at the start of a comment that is our object alone, read without parsing the rest.
+
+    None unless the comment is closed, and its nodes have reported all of the run's GPUs.
+    """
+    match = _OPENING.match(comment)
+    # An object that was cut off can be followed by a later one.
+    if not match or not comment.endswith("}}") or comment.find(KEY, match.end()) > 0:
+        return None
+    texts = match.groups()
+    values: list[Any] = [text and round(float(text) * per_key) for text, per_key in zip(texts, _PER_KEY)]
+    totals = Totals(*values, _read_notes(texts[-1]))  # type: ignore[call-arg]
+    if totals.measured_ms is None or not (totals.busy_ms or 0) <= totals.measured_ms <= (totals.gpu_ms or 0):
+        return None
+    return totals

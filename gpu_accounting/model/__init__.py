@@ -1,0 +1,1 @@
+"""What was measured, and the arithmetic that turns it into figures. Pure."""

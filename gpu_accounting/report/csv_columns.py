@@ -1,0 +1,48 @@
+"""Which columns CSV has where none are chosen. Their order is a contract: add at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpu_accounting.report import columns, job_rows
+from gpu_accounting.report.pages import job_page
+from gpu_accounting.report.render import csv_text
+from gpu_accounting.report.render.blocks import Cells
+from gpu_accounting.report.summary import Summary
+
+_OWNER = ["job", "cluster", "user", "account"]
+_RUN = [*_OWNER, "state", "start", "end"]
+_GPU = ["node", "index", "uuid", "name", "memory_total_mib", "gpu_seconds", "measured_gpu_seconds"]
+_GPU += ["busy_seconds", "utilization", "peak_memory_mib", "peak_memory_upper_mib", "energy_joules", "notes"]
+_WATCHED = ["sm_activity", "tensor_activity", "longest_idle_seconds", "step"]
+
+
+def jobs(summaries: Sequence[Summary], *, processes: bool) -> str:
+    """A row for each GPU, or each process. A run whose GPUs are not listed has one row of its totals."""
+    rows = []
+    for summary in summaries:
+        facts = {key: value for key, value in job_rows.facts(summary).items() if key in _RUN}
+        parts = (
+            job_page.process_rows(summary)
+            if processes
+            else [*job_page.gpu_rows(summary)] or [summary.totals.public()]
+        )
+        rows += [{**facts, **part} for part in parts]
+    keys = [*_OWNER, *(column.key for column in columns.PROCESS)] if processes else _RUN + _GPU
+    return csv_text.comma_separated(keys + columns.present(_WATCHED, rows), rows)
+
+
+def listing(rows: Sequence[Cells], chosen: Sequence[str]) -> str:
+    left_out = {"tasks", "spread", *columns.SO_FAR}.difference(columns.present(columns.SO_FAR, rows))
+    return csv_text.comma_separated(chosen or [key for key in columns.JOB if key not in left_out], rows)
+
+
+def rollup(keys: Sequence[str], rows: Sequence[Cells], total: Cells, chosen: Sequence[str]) -> str:
+    causes = {f"unmeasured_{code}": code for code in sorted(total["unmeasured_gpu_hours"])}
+    rows = [
+        {**row, **{key: row["unmeasured_gpu_hours"].get(code, 0) for key, code in causes.items()}}
+        for row in rows
+    ]
+    return csv_text.comma_separated(
+        chosen or [*keys, *(key for key in total if key in columns.GROUP), *causes], rows
+    )

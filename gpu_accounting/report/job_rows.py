@@ -1,0 +1,178 @@
+"""Runs as plain values, for JSON and tables. Their keys are a contract: add to them, and change none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpu_accounting import units
+from gpu_accounting.formats.parts import IDENTITY
+from gpu_accounting.model.arithmetic import from_thousandths, known_max
+from gpu_accounting.model.metrics import Totals
+from gpu_accounting.model.readings import Identity, Process
+from gpu_accounting.model.record import Activity
+from gpu_accounting.model.selection import Selection
+from gpu_accounting.model.sums import Grouping
+from gpu_accounting.model.usage import GpuUsage
+from gpu_accounting.report import findings
+from gpu_accounting.report.arrays import JobArray, findings_of, fold, runs_of
+from gpu_accounting.report.findings import Finding
+from gpu_accounting.report.summary import Summary
+from gpu_accounting.site_config import Site
+from gpu_accounting.slurm import hostlist
+from gpu_accounting.units import HOUR_MS
+
+
+def jobs(summaries: Sequence[Summary], site: Site) -> dict[str, Any]:
+    arrays = [_array(one, site) for one in fold(summaries) if isinstance(one, JobArray)]
+    return {"jobs": [run(summary, site) for summary in summaries], **({"arrays": arrays} if arrays else {})}
+
+
+def facts(summary: Summary) -> dict[str, Any]:
+    whole, row = summary.run, summary.run.last
+    return {
+        "job": row.label,
+        "job_id_raw": row.job_id or None,
+        "cluster": row.cluster or None,
+        "name": row.name or None,
+        "user": row.user or None,
+        "account": row.account or None,
+        "partition": row.partition or None,
+        "state": row.state or None,
+        "start": whole.start if row.dated else None,
+        "end": (whole.end or None) if row.dated else None,
+        "elapsed_seconds": from_thousandths(whole.elapsed_ms) if row.timed else None,
+    }
+
+
+def run(summary: Summary, site: Site) -> dict[str, Any]:
+    return {
+        **facts(summary),
+        **summary.totals.public(),
+        **({"so_far": True} if summary.is_live or summary.age_seconds is not None else {}),
+        **_freshness([summary]),
+        "missing_nodes": summary.missing_nodes,
+        "findings": _findings(findings.of(summary.as_if_ended(), site)),
+        "gpus": [gpu(node, one) for node, one in summary.gpus],
+    }
+
+
+def _freshness(runs: Sequence[Summary]) -> dict[str, Any]:
+    """The age and the idle time of figures from interim records. Other figures have neither."""
+    going = [one for one in runs if not one.run.end]
+    age_seconds = known_max(one.age_seconds for one in going)
+    spans = [one.idle_for_seconds for one in going]
+    if age_seconds is None:
+        return {}
+    return {
+        "age_seconds": age_seconds,
+        "idle_for_seconds": None if None in spans else min(s or 0 for s in spans),
+    }
+
+
+def identity(one: Identity) -> dict[str, Any]:
+    return {**dict.fromkeys(IDENTITY.names), **IDENTITY.write(one)}
+
+
+def gpu(node: str, one: GpuUsage) -> dict[str, Any]:
+    return {
+        "node": node or None,
+        **identity(one.identity),
+        **one.totals.public(),
+        **(_activity(one.activity) if one.activity else {}),
+        "process_count": one.process_count,
+        "processes": None if one.processes is None else list(map(process, one.processes)),
+    }
+
+
+def _activity(one: Activity) -> dict[str, Any]:
+    return {
+        "sm_activity": one.sm_activity,
+        "tensor_activity": one.tensor_activity,
+        "longest_idle_seconds": one.longest_idle_seconds,
+        "timeline": {
+            "start": one.start,
+            "seconds": one.milliseconds / 1000,
+            "utilization": list(one.utilization),
+            "memory_mib": list(one.memory_mib),
+        },
+    }
+
+
+def process(one: Process) -> dict[str, Any]:
+    return {
+        "pid": one.pid,
+        "start": one.start_us / 1_000_000 or None,
+        "seconds": one.milliseconds / 1000,
+        "utilization": one.utilization,
+        "memory_utilization": one.memory_utilization,
+        "peak_memory_mib": one.peak_memory_mib,
+        **({} if one.step is None else {"step": one.step}),
+    }
+
+
+def _findings(found: Sequence[Finding]) -> list[dict[str, Any]]:
+    return [
+        {"code": one.code, "evidence": one.evidence, "advice": one.advice, "help": one.help} for one in found
+    ]
+
+
+def _array(array: JobArray, site: Site) -> dict[str, Any]:
+    return {
+        "job": array.label,
+        "cluster": array.runs[0].run.last.cluster or None,
+        "tasks": array.task_count,
+        **array.totals.public(),
+        "gpu_count": array.gpu_count,
+        "spread": array.spread,
+        "outliers": [{"job": task, "utilization": share} for share, task in array.outliers],
+        "findings": _findings(array.findings(site)),
+    }
+
+
+def hours(totals: Totals) -> dict[str, Any]:
+    """The totals as a list has them."""
+    idle_hours = None if totals.busy_ms is None else (totals.measured_ms - totals.busy_ms) / HOUR_MS
+    return {**totals.public(), **totals.listed(), "idle_gpu_hours": idle_hours}
+
+
+def _cost(runs: Sequence[Summary], site: Site) -> Any:
+    from gpu_accounting.report.rollup import Rollup  # a single job's report does without it
+
+    priced = Rollup(Grouping(), Selection())
+    for one in runs:
+        priced.add(one)
+    return priced.result(site).total["cost"]
+
+
+def line(item: Summary | JobArray, site: Site) -> dict[str, Any]:
+    """A run, or a folded array, as one row of a list."""
+    runs = runs_of(item)
+    values = {
+        **facts(runs[0]),
+        **hours(item.totals),
+        **_freshness(runs),
+        "qos": runs[0].run.last.qos or None,
+        "tasks": 1,
+        "spread": None,
+        "nodes": hostlist.fold(sorted({node for one in runs for node in one.run.nodes})) or None,
+        "model": sorted(
+            {units.model(name) for one in runs for _, g in one.gpus if (name := g.identity.name)}
+        ),
+        "cost": _cost(runs, site) if site.rates else None,
+        "findings": [finding.code for finding in findings_of(item, site)],
+    }
+    if isinstance(item, JobArray):
+        states = {one.run.last.state for one in runs}
+        values.update(
+            job=f"{item.label}_[x{item.task_count}]",
+            state=values["state"] if len(states) == 1 else "mixed",
+            end=max(one.run.end for one in runs) or None if values["start"] else None,
+            elapsed_seconds=max(one.run.elapsed_ms for one in runs) // 1000
+            if runs[0].run.last.timed
+            else None,
+            tasks=item.task_count,
+            spread=item.spread,
+            gpu_count=item.gpu_count,
+        )
+    return values

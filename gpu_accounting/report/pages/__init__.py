@@ -1,0 +1,1 @@
+"""What each report says, apart from its format."""

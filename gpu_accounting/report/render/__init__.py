@@ -1,0 +1,1 @@
+"""Drawing a page in each output format."""

@@ -1,0 +1,53 @@
+"""A report apart from its format: headings, sentences, tables of figures, and charts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Union
+
+from gpu_accounting.report.columns import Column
+from gpu_accounting.report.summary import Summary
+
+Cells = Mapping[str, Any]
+
+
+class Heading(NamedTuple):
+    text: str
+    facts: str = ""
+
+
+class Text(NamedTuple):
+    sentences: Sequence[str]
+    bullets: bool = False
+
+
+def text_if_any(sentences: Sequence[str], *, bullets: bool = False) -> list[Block]:
+    return [Text(sentences, bullets)] if sentences else []
+
+
+class Table(NamedTuple):
+    columns: Sequence[Column]
+    rows: Sequence[Cells]
+    total: Cells | None = None
+    keys: int = 1  # how many columns, from the left, say what a row is
+
+    @property
+    def all_rows(self) -> list[Cells]:
+        return [*self.rows, self.total] if self.total else list(self.rows)
+
+
+class RunChart(NamedTuple):
+    """Each GPU's samples and processes along a run's time. Only HTML draws charts."""
+
+    summary: Summary
+
+
+class Bars(NamedTuple):
+    """A name and a value for each series at each place. Later series are drawn in front of earlier ones."""
+
+    series: Sequence[str]
+    places: Sequence[tuple[str, Sequence[float]]]
+    unit: str
+
+
+Block = Union[Heading, Text, Table, RunChart, Bars]

@@ -1,0 +1,51 @@
+"""A page as one HTML file that loads nothing."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from gpu_accounting import units
+from gpu_accounting.report.render import charts
+from gpu_accounting.report.render.blocks import Bars, Block, Heading, RunChart, Text
+
+
+def _printable(value: object) -> object:
+    """Show control characters as escapes, as every other format does."""
+    return units.plain(value) if type(value) is str else value
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    finalize=_printable,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render(blocks: Sequence[Block]) -> str:
+    style, script = (Path(__file__).with_name(name).read_text("ascii") for name in ("page.css", "page.js"))
+    page = _TEMPLATES.get_template("page.html").render(
+        title=next((block.text for block in blocks if isinstance(block, Heading)), "GPU use"),
+        blocks=[drawn for block in blocks for drawn in _drawn(block)],
+        style=style,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return page.encode("ascii", "xmlcharrefreplace").decode()  # right whatever the terminal's encoding
+
+
+def _drawn(block: Block) -> list[tuple[str, object]]:
+    """What the template draws for a block, each with the name of its kind."""
+    parts: Sequence[object] = [block]
+    if isinstance(block, Bars):
+        parts = [charts.bars(block) or Text(["There is nothing to draw."])]
+    elif isinstance(block, RunChart):
+        parts = [charts.samples(block), charts.processes(block)]
+    return [(type(part).__name__, part) for part in parts if part]

@@ -1,0 +1,1 @@
+"""Where a report's runs come from: sacct, saved text or the database."""

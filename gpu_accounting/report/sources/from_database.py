@@ -1,0 +1,159 @@
+"""Runs from the job table and the ledger together, or from the ledger alone."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from gpu_accounting.config import Config
+from gpu_accounting.db import job_table, ledger_sums, migrate, schema
+from gpu_accounting.db.connection import Database, connect
+from gpu_accounting.db.job_table import JobTable
+from gpu_accounting.db.ledger import Ledger
+from gpu_accounting.errors import SourceError, UsageError
+from gpu_accounting.model import notes
+from gpu_accounting.model.selection import Selection
+from gpu_accounting.model.sums import Grouping, Sum
+from gpu_accounting.report.sources.source import Source, SourceOptions
+from gpu_accounting.report.summary import Summary, so_far, summarise
+from gpu_accounting.slurm.jobids import JobId
+from gpu_accounting.slurm.runs import chain, without_stray_parts
+
+_REPLY_SECONDS = 600
+
+
+class DatabaseSource(Source):
+    def __init__(self, options: SourceOptions, config: Config, *, ledger_only: bool) -> None:
+        super().__init__(options)
+        self._config, self._ledger_only = config, ledger_only
+        self.has_running_jobs = not ledger_only
+
+    def _read_named(self, ids: Sequence[JobId], selection: Selection) -> list[Summary]:
+        numbers = [job_id.number for job_id in ids]
+        with self._clusters(selection) as clusters:
+            return [summary for cluster in clusters for summary in cluster.read(numbers, members=True)]
+
+    def _read(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
+        with self._clusters(selection) as clusters:
+            for cluster in clusters:
+                for item in self.options.counted(cluster.between(selection, grouping, may_sum)):
+                    yield self._with_empty_arrays_measured(item) if isinstance(item, Sum) else item
+
+    def _with_empty_arrays_measured(self, summed: Sum) -> Sum:
+        """Do to a sum what other_tools.with_empty_arrays_as_idle does to a run."""
+        if not self.options.empty_means_idle or not summed.totals.notes >= notes.EMPTY_IU_ARRAY:
+            return summed
+        return summed._replace(totals=summed.totals._replace(measured_ms=round(summed.reported_ms)))
+
+    @contextlib.contextmanager
+    def _clusters(self, selection: Selection) -> Iterator[list[_Cluster]]:
+        config = self._config
+        try:
+            if config.database is None:
+                denied = isinstance(config.unreadable, PermissionError)
+                raise SourceError(
+                    config.why_no_database, "run as root" if denied else "name one with --config"
+                )
+            for problem in config.problems:
+                self.warn(str(problem))
+            with connect(config, _REPLY_SECONDS) as database:
+                yield self._open_clusters(database, selection.clusters or [config.cluster or "all"])
+        except SourceError as error:
+            raise error.or_else("use --source sacct") from error
+
+    def _open_clusters(self, database: Database, names: Iterable[str]) -> list[_Cluster]:
+        try:
+            ledger = Ledger.open(database)
+        except migrate.LedgerVersionError as error:
+            if self._ledger_only:
+                raise
+            ledger = None
+            self.warn(f"only the comments are read: {error}")
+        if self._ledger_only and not ledger:
+            raise SourceError(
+                "this login sees no ledger", "run gpu-accounting init-db, and give it its grant"
+            )
+        present = job_table.clusters(database)
+        wanted = sorted({name.lower() for name in names})
+        known = set(present)
+        if ledger and not known.issuperset(wanted):
+            known.update(ledger.clusters())
+        if unknown := [name for name in wanted if name not in known and (name != "all" or not known)]:
+            raise SourceError(
+                f"the database shows this login no job table for cluster {unknown[0]}"
+                f" (it shows {', '.join(sorted(known)) or 'none'})",
+                "check the name, and the login's grant",
+            )
+        return [
+            _Cluster(
+                database,
+                name,
+                JobTable(database, name) if name in present and not self._ledger_only else None,
+                ledger,
+            )
+            for name in (sorted(known) if "all" in wanted else wanted)
+        ]
+
+
+class _Cluster:
+    """Reads one cluster's runs."""
+
+    def __init__(
+        self, database: Database, cluster: str, table: JobTable | None, ledger: Ledger | None
+    ) -> None:
+        self._database = database
+        self._cluster = cluster
+        self._table = table
+        self._ledger = ledger
+
+    def read(self, numbers: Sequence[int], *, members: bool) -> list[Summary]:
+        entries = self._ledger.named(self._cluster, numbers, members) if self._ledger else []
+        kept = {run.key: (run, usage) for run, usage in entries}
+        rows = []
+        if self._table:
+            rows = self._table.rows_named(numbers) if members else self._table.rows_of(numbers)
+        runs = without_stray_parts(chain(rows), (run for run, _ in entries))
+        summaries = [summarise(run, kept.pop(run.key, (run, None))[1]) for run in runs]
+        return self._with_interims(summaries) + [summarise(run, usage) for run, usage in kept.values()]
+
+    def _with_interims(self, summaries: list[Summary]) -> list[Summary]:
+        running = [one.run for one in summaries if one.run.start and not one.run.end]
+        interims = self._ledger.interims.of(self._cluster, running) if self._ledger else {}
+        if not interims:
+            return summaries
+        now = time.time() - self._database.clock_offset()
+
+        def current(summary: Summary) -> Summary:
+            run = summary.run
+            aged = [(now - taken, r) for taken, r in interims.get(run.key, ()) if r.node in run.nodes]
+            return so_far(run, aged) if aged and not run.end else summary
+
+        return list(map(current, summaries))
+
+    def between(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
+        if selection.idle_seconds is not None and not (self._ledger and self._ledger.interims.usable):
+            raise UsageError(
+                "--idle-for needs the ledger's table gpu_interim, which this login does not see",
+                "run gpu-accounting init-db, and give the login its grant from sql/",
+            )
+        # A ledger that has not been migrated may lack a column that the sums name.
+        summing = may_sum and self._database.is_mysql and self._ledger and self._ledger.is_current
+        ids = []
+        # One snapshot, so that a run that is delivered meanwhile counts once. It locks no row.
+        with self._database.snapshot():
+            if summing:
+                for item in ledger_sums.sums(self._database, self._cluster, selection, grouping):
+                    if isinstance(item, Sum):
+                        yield item
+                    else:
+                        ids.append(item)
+            elif self._ledger:
+                ids += self._ledger.ids_where(self._cluster, ledger_sums.selected(selection))
+            if self._table:
+                ids += self._table.ids_with_gpus(
+                    selection.start, selection.end, schema.runs if summing else None
+                )
+            summed = ledger_sums.summed_among(self._database, self._cluster, ids) if summing else set()
+        for batch in job_table.batches(ids):
+            yield from (one for one in self.read(batch, members=False) if one.run.key not in summed)

@@ -1,0 +1,118 @@
+"""What every source of runs does alike. Each source only has to read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpu_accounting.errors import UsageError
+from gpu_accounting.formats import other_tools
+from gpu_accounting.model.selection import Selection
+from gpu_accounting.model.sums import Grouping, Sum
+from gpu_accounting.report.summary import Summary
+from gpu_accounting.slurm import jobids
+from gpu_accounting.slurm.jobids import JobId
+from gpu_accounting.units import HOUR_MS
+
+_MOST_WARNINGS = 5
+
+
+class SourceOptions(NamedTuple):
+    warn: Callable[[str], None]
+    # Passes items through, and may show how many there have been.
+    counted: Callable[[Iterable[Any]], Iterable[Any]] = iter
+    empty_means_idle: bool = False  # as [HISTORY] in gpu-report.conf says
+
+
+class Source(ABC):
+    has_running_jobs = False  # their figures so far
+
+    def __init__(self, options: SourceOptions) -> None:
+        self.options = options
+        self.warn = options.warn
+
+    @abstractmethod
+    def _read_named(self, ids: Sequence[JobId], selection: Selection) -> list[Summary]:
+        """The runs of these jobs, and perhaps others."""
+
+    @abstractmethod
+    def _read(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterable[Sum | Summary]:
+        """The selected runs, and perhaps others. If it `may_sum`, selected runs may come as sums instead."""
+
+    def named(self, ids: Sequence[JobId], selection: Selection) -> tuple[list[Summary], list[JobId]]:
+        """The runs of these jobs that the selection admits, oldest first, and the ids that name no job."""
+        self._check(selection)
+        found = self._read_named(ids, selection)
+        selected, unknown = jobids.select(ids, [summary.run for summary in found])
+        chosen = set(map(id, selected))
+        found = [self._as_the_site_says(summary) for summary in found if id(summary.run) in chosen]
+        return oldest_first(summary for summary in found if _admits(selection, summary)), unknown
+
+    def runs(self, selection: Selection, grouping: Grouping | None = None) -> Iterator[Summary]:
+        """The selected runs that held GPUs, in no order. The source must have what `grouping` goes by."""
+        found = self._selected(selection, grouping or Grouping(), may_sum=False)
+        return (item for item in found if isinstance(item, Summary))
+
+    def sums(self, selection: Selection, grouping: Grouping) -> Iterator[Sum | Summary]:
+        """The same runs for a roll-up: as sums where that is quicker, and otherwise whole."""
+        return self._selected(selection, grouping, may_sum=selection.is_simple and not grouping.is_by_place)
+
+    def _selected(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
+        self._check(selection)
+        unreadable = 0
+        for item in self._read(selection, grouping, may_sum):
+            if isinstance(item, Sum):
+                yield item
+            elif item.run.start and item.held_gpus:
+                if item.unreadable and selection.admits(item.run):
+                    unreadable += 1
+                    if unreadable <= _MOST_WARNINGS:
+                        self.warn(
+                            f"the record of job {item.run.last.label} cannot be read: {item.unreadable}"
+                        )
+                summary = self._as_the_site_says(item)
+                if _admits(selection, summary):
+                    yield summary
+        if unreadable > _MOST_WARNINGS:
+            self.warn(f"the records of {unreadable - _MOST_WARNINGS:,} more runs cannot be read")
+
+    def _as_the_site_says(self, summary: Summary) -> Summary:
+        if not self.options.empty_means_idle:
+            return summary
+        return replace(summary, usage=other_tools.with_empty_arrays_as_idle(summary.usage))
+
+    def _check(self, selection: Selection) -> None:
+        if selection.idle_seconds is not None and not self.has_running_jobs:
+            raise UsageError(
+                "--idle-for needs --source db, as only the database has the figures of running jobs",
+                "for one job of your own, use --live",
+            )
+
+
+def oldest_first(summaries: Iterable[Summary]) -> list[Summary]:
+    def age(summary: Summary) -> tuple[float, str, int]:
+        run = summary.run
+        return run.start or float("inf"), run.last.cluster, run.last.job_id
+
+    return sorted(summaries, key=age)
+
+
+def _admits(selection: Selection, summary: Summary) -> bool:
+    if not selection.admits(summary.run):
+        return False
+    totals = summary.totals
+    if selection.min_gpu_hours is not None and (totals.gpu_ms or 0) < selection.min_gpu_hours * HOUR_MS:
+        return False
+    if selection.below is not None and not summary.trust.is_below(selection.below):
+        return False
+    if selection.idle_seconds is not None and (summary.idle_for_seconds or 0) < max(
+        1, selection.idle_seconds
+    ):
+        return False
+    if selection.models:
+        names = [gpu.identity.name or "" for _, gpu in summary.gpus]
+        names += [name.partition(":")[2] for name in summary.run.rows[0].gres or ()]
+        return any(model.lower() in name.lower() for model in selection.models for name in names)
+    return True

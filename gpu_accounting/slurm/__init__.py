@@ -1,0 +1,1 @@
+"""Slurm's commands, files, variables and spellings. Nothing here knows what a GPU measured."""

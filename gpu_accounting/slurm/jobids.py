@@ -1,0 +1,70 @@
+"""Job ids as people type them: 1234, 1234_7, 123+1, 1234.batch, and lists of them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpu_accounting.errors import UsageError
+from gpu_accounting.slurm.runs import Row, Run
+
+_ID = re.compile(r"([0-9]{1,10})(?:_([0-9]{1,10})|\+([0-9]{1,10}))?(?:\.[\w+]+)?")
+_LARGEST = 0xFFFFFFFD  # Slurm keeps the two values above this for "none" and "infinite"
+
+
+class JobId(NamedTuple):
+    number: int
+    task: int | None = None
+    offset: int | None = None
+
+    def __str__(self) -> str:
+        if self.task is not None:
+            return f"{self.number}_{self.task}"
+        return str(self.number) if self.offset is None else f"{self.number}+{self.offset}"
+
+    def selects(self, row: Row) -> bool:
+        if self.task is not None:
+            return row.array_job == self.number and _has_task(row.array_tasks, self.task)
+        if self.offset is not None:
+            return (row.het_job, row.het_offset) == (self.number, self.offset)
+        return self.number in (row.job_id, row.array_job, row.het_job)
+
+
+def _has_task(tasks: str, task: int) -> bool:
+    for low, high, step in re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", tasks.partition("%")[0]):
+        if task in range(int(low), int(high or low) + 1, int(step or 1)):
+            return True
+    return False
+
+
+def parse(texts: Iterable[str]) -> list[JobId]:
+    """A step stands for its job, since the driver's records name no step."""
+    ids = []
+    for word in " ".join(texts).replace(",", " ").split() or [""]:
+        match = _ID.fullmatch(word)
+        if not match or not int(match[1]) or any(int(part or 0) > _LARGEST for part in match.groups()):
+            raise UsageError(f"{word!r} is not a job id", "write one like 1234, 1234_7, 123+1 or 1234.batch")
+        task, offset = (None if part is None else int(part) for part in match.groups()[1:])
+        ids.append(JobId(int(match[1]), task, offset))
+    return list(dict.fromkeys(ids))
+
+
+def select(ids: Iterable[JobId], runs: Iterable[Run]) -> tuple[list[Run], list[JobId]]:
+    """The runs that the ids name, and the ids that name none."""
+    by_number: dict[int, list[JobId]] = {}
+    unmatched = dict.fromkeys(ids)
+    for job_id in unmatched:
+        by_number.setdefault(job_id.number, []).append(job_id)
+    selected = []
+    for run in runs:
+        row = run.last
+        numbers = {row.job_id, row.array_job or 0, row.het_job or 0}
+        matches = [
+            job_id for number in numbers for job_id in by_number.get(number, []) if job_id.selects(row)
+        ]
+        if matches:
+            selected.append(run)
+        for job_id in matches:
+            unmatched.pop(job_id, None)
+    return selected, list(unmatched)

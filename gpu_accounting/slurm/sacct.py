@@ -1,0 +1,178 @@
+"""Ask sacct for jobs, and read a line of its output as a row."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpu_accounting.errors import FormatError, SourceError
+from gpu_accounting.slurm import commands
+from gpu_accounting.slurm.gres import count_of
+from gpu_accounting.slurm.runs import Row
+
+# What we ask for. Any field may hold newlines but the first and the last.
+FIELDS = (
+    "Cluster",
+    "JobID",
+    "User",
+    "Account",
+    "Partition",
+    "QOS",
+    "State",
+    "Submit",
+    "Start",
+    "End",
+    "ElapsedRaw",
+    "NodeList",
+    "AllocTRES",
+    "ReqTRES",
+    "JobName",
+    "AdminComment",
+    "JobIDRaw",
+)
+
+_JOB = re.compile(r"([0-9]{1,10})(?:_([0-9]{1,10}|\[.*)|\+([0-9]{1,10}))?")
+_RAW_JOB = re.compile("[0-9]{0,10}")
+_GRES = re.compile(r"(?:^|,)gres/([^=,]+)=([0-9]{1,10}(?:\.[0-9]+)?)([KM]?)(?=,|$)")
+_CPUS = re.compile(r"(?:^|,)cpu=([0-9]{1,10})")
+_DURATION = re.compile(r"(?:(?:([0-9]{1,5})-)?([0-9]{1,5}):)?([0-9]{1,2}):([0-9]{2})")
+_UNITS = {"": 1, "K": 2**10, "M": 2**20}
+_UNDATED = 1  # any start will do, but 0 means "not started"
+
+
+class Lines(NamedTuple):
+    """Jobs as lists of values. A list may have one more than there are columns, after `sacct -p`."""
+
+    columns: list[str]
+    values: Iterable[list[str]]
+
+
+def ask(options: Sequence[str]) -> Iterator[list[str]]:
+    """The values of FIELDS for each job that these options select, as sacct prints them."""
+    delimiter = commands.new_delimiter()
+    layout = ["-X", "-P", "-n", f"--delimiter={delimiter}", f"--format={','.join(FIELDS)}"]
+    held, answered = "", False
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        with commands.start(
+            "sacct",
+            *layout,
+            *options,
+            env=commands.environment(users_cluster=True),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+        ) as child:
+            for line in child.stdout or ():
+                held += line.decode(errors="replace")
+                values = held.removesuffix("\n").split(delimiter)
+                if len(values) == len(FIELDS):
+                    held, answered = "", True
+                    yield values
+        errors.seek(0)
+        said = errors.read()
+    if "too wide of a date range" in said.lower():
+        raise SourceError("slurmdbd refuses so wide a window (MaxQueryTimeRange)", "ask for less")
+    # sacct can exit 0 after failing to reach slurmdbd.
+    if child.returncode or (not answered and "error" in said):
+        raise commands.failure("sacct", child.returncode, said)
+    if held.strip():
+        raise SourceError(
+            "sacct failed: its output does not have the columns that were asked for",
+            "check that it is Slurm's own",
+        )
+
+
+def is_job_id(label: str, raw: str) -> bool:
+    """Whether these are a JobID and a JobIDRaw, which may be empty."""
+    return bool(_JOB.fullmatch(label) and _RAW_JOB.fullmatch(raw))
+
+
+def read_tres(tres: str) -> dict[str, int]:
+    return {name: round(float(count) * _UNITS[unit]) for name, count, unit in _GRES.findall(tres)}
+
+
+def read_time(text: str) -> int:
+    """Seconds since the epoch, or sacct's default form in this host's time zone. 0 if there is none."""
+    if len(text) <= 10 and text.isdecimal():
+        return int(text)
+    try:
+        if len(text) == 19:
+            return _hour(text[:13]) + int(text[14:16]) * 60 + int(text[17:])
+        return 0 if text in ("", "None", "Unknown") else int(datetime.fromisoformat(text).timestamp())
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"{text!r} is not a time", "run sacct with SLURM_TIME_FORMAT=%s") from error
+
+
+@lru_cache(maxsize=2**16)
+def _hour(text: str) -> int:
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+def read_elapsed(text: str) -> int:
+    if len(text) <= 10 and text.isdecimal():
+        return int(text)
+    match = _DURATION.fullmatch(text)
+    if not match:
+        raise FormatError(f"{text!r} is not an elapsed time")
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def read_row(
+    line: Mapping[str, str], by_comment: Callable[[str], tuple[int | None, int | None]] | None = None
+) -> Row:
+    """Where columns are lacking, `by_comment` gives the run's seconds and its number of GPUs."""
+    label = line.get("JobID") or line.get("JobIDRaw", "")
+    job, raw = _JOB.fullmatch(label), line.get("JobIDRaw", "")
+    if not job or not _RAW_JOB.fullmatch(raw):
+        raise FormatError(f"{label!r} is not a job id")
+    number, task, offset = job.groups()
+    text, tres, state = line.get("AdminComment", ""), line.get("AllocTRES"), line.get("State", "")
+    gres = None if tres is None else read_tres(tres)
+    start, end = read_time(line.get("Start", "")), read_time(line.get("End", ""))
+    given = line.get("ElapsedRaw") or line.get("Elapsed")
+    elapsed = read_elapsed(given) if given else None
+    waiting = state == "PENDING" or (task or "").startswith("[")
+    if by_comment and (tres is None or not (given or (start and end))):
+        seconds, gpus = by_comment(text)
+        elapsed = seconds if elapsed is None and not (start and end) else elapsed
+        gres = {"gpu": gpus} if gres is None and gpus else gres
+    dated = "Start" in line or bool(end and elapsed is not None)
+    if "Start" not in line and not waiting:
+        start = end - (elapsed or 0) if dated else _UNDATED
+    if ("End" not in line or not dated) and start and state not in ("RUNNING", "SUSPENDED"):
+        end = start + (elapsed or 0)
+    if end and elapsed and end - start < elapsed <= end - start + 3600:
+        end += 3600  # local times, around the hour that repeats
+    return Row(
+        cluster=line.get("Cluster", ""),
+        # An array task's raw id cannot be worked out.
+        job_id=int(raw) if raw else 0 if task else int(number) + int(offset or 0),
+        state=state.partition(" ")[0],  # "CANCELLED by 1500"
+        submit=read_time(line.get("Submit", "")),
+        start=start,
+        end=end,
+        suspended_seconds=max(0, end - start - elapsed) if start and elapsed is not None else 0,
+        reached=start + (elapsed or 0) if start and not end else 0,
+        dated=dated,
+        timed=elapsed is not None or ("Start" in line and bool(read_time(line.get("End", "")))),
+        nodelist=line.get("NodeList", ""),
+        gres=gres,
+        requested_gpus=count_of(read_tres(line["ReqTRES"]), "gpu") if line.get("ReqTRES") else None,
+        comment=text,
+        name=line.get("JobName", ""),
+        user=line.get("User", ""),
+        account=line.get("Account", ""),
+        partition=line.get("Partition", ""),
+        qos=line.get("QOS", ""),
+        cpus=int(cpus[1]) if (cpus := _CPUS.search(tres or "")) else 0,
+        array_job=int(number) if task else None,
+        array_tasks=task or "",
+        het_job=int(number) if offset else None,
+        het_offset=int(offset or 0),
+    )

@@ -1,0 +1,80 @@
+"""The jobs that slurmctld has now, as any user can ask for them."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_accounting.errors import FormatError, SourceError
+from gpu_accounting.slurm import commands, sacct, scontrol
+from gpu_accounting.slurm.gres import Gres
+from gpu_accounting.slurm.runs import Row
+
+_ROUNDING_SECONDS = 2
+# squeue's fields, by the names that sacct has for them.
+_FIELDS = {
+    "JobIDRaw": "JobID",
+    "JobID": "JobArrayID",
+    "Cluster": "Cluster",
+    "User": "UserName",
+    "UID": "UserID",
+    "Account": "Account",
+    "Partition": "Partition",
+    "QOS": "QOS",
+    "State": "State",
+    "Submit": "SubmitTime",
+    "Start": "StartTime",
+    "Used": "TimeUsed",
+    "NodeList": "NodeList",
+    "AllocTRES": "tres-alloc",
+    "JobName": "Name",
+}
+
+
+class QueuedJob(NamedTuple):
+    row: Row
+    uid: int
+    places: Mapping[str, tuple[Gres, ...]] = {}  # what it holds on each node where it has GPUs
+    mps_percent: int | None = None  # where only the job's environment tells of it
+
+
+def before_23_02() -> bool:
+    return [int(part) for part in re.findall(r"\d+", commands.ask("squeue", "--version"))] < [23, 2]
+
+
+def jobs(*options: str) -> list[QueuedJob]:
+    """The jobs that these options of squeue select, without their places."""
+    delimiter = commands.new_delimiter()
+    fields = ",".join(f"{name}:0{delimiter}" for name in _FIELDS.values())
+    output = commands.ask_if_known("squeue", "--noheader", "--all", f"--Format={fields}", *options)
+    values = output.split(delimiter)
+    now = time.time()
+    try:
+        return [_job(dict(zip(_FIELDS, line)), now) for line in zip(*[iter(values)] * len(_FIELDS))]
+    except ValueError as error:
+        raise SourceError(f"cannot read squeue's output: {error}", "check that it is Slurm's own") from error
+
+
+def _job(line: dict[str, str], now: float) -> QueuedJob:
+    known = {key: "" if value in ("N/A", "(null)") else value.strip() for key, value in line.items()}
+    row = sacct.read_row({**known, "JobName": line["JobName"], "End": "", "ElapsedRaw": "0"})
+    try:
+        paused = now - row.start - sacct.read_elapsed(line["Used"])
+    except FormatError:  # INVALID, where this host's clock is behind
+        paused = 0
+    paused = round(paused) if paused > _ROUNDING_SECONDS else 0
+    return QueuedJob(replace(row, suspended_seconds=paused), int(line["UID"]))
+
+
+def placed(job: QueuedJob) -> QueuedJob:
+    """The job with its places."""
+    row = job.row
+    shown = commands.ask_if_known("scontrol", "-d", "show", "job", row.label)
+    try:
+        places = scontrol.read_places(shown, row.job_id, row.name)
+    except ValueError as error:
+        raise SourceError(f"cannot read what scontrol says of job {row.label}: {error}") from error
+    return job._replace(places={node: places[node] for node in row.nodes if node in places})

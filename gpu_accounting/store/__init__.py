@@ -1,1 +1,0 @@
-"""Slurm's job table and our delivery into it."""
