@@ -1,4 +1,4 @@
-"""Man pages and shell completions, from the click commands, docs/configuration.md and man/.
+"""Man pages and shell completions, from the click commands, docs/admins/configuration.md and man/.
 
 This runs in a process of its own, on the staged code.
 """
@@ -39,7 +39,7 @@ class Page(NamedTuple):
 
 def main(directory: str) -> None:
     root = Path(directory)
-    pages = list(_configuration((root / DOCS / "docs/configuration.md").read_text("utf-8")))
+    pages = list(_configuration((root / DOCS / "docs/admins/configuration.md").read_text("utf-8")))
     for name, command in _click_commands(root).items():
         pages += _command(click.Context(command, info_name=name, **command.context_settings))
         for kind, path in _COMPLETIONS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -55,9 +56,10 @@ def _inline(text: str) -> str:
 def _link(match: re.Match[str]) -> str:
     """Name the installed file, where there is one."""
     words, target = match.groups()
-    if target.startswith(("../etc/", "../sql/", "../slurm/")):
-        return f"`/usr/share/gpu-accounting/{target[3:]}`"
-    return f"{words} (/usr/share/doc/gpu-accounting/docs/{target})" if target else words
+    path = posixpath.normpath(f"docs/admins/{target}")  # only the page on configuration has links
+    if path.startswith(("etc/", "sql/", "slurm/")):
+        return f"`/usr/share/gpu-accounting/{path}`"
+    return f"{words} (/usr/share/doc/gpu-accounting/{path})" if target else words
 
 
 def _escape(text: str) -> str:

@@ -56,7 +56,7 @@ def test_a_bad_argument_is_a_usage_error(slurm, wrong):
 
 
 def test_the_page_names_the_whole_surface_and_its_example_runs(slurm, capsys):
-    page = (PROJECT / "docs/python.md").read_text()
+    page = (PROJECT / "docs/users/python.md").read_text()
     assert all(f"`{name}" in page for name in [*api.__all__, *inspect.signature(api.query_runs).parameters])
     [example] = re.findall(r"```python\n(.*?)```", page, re.S)
     exec(example.replace("2025-03-01", "2023-11-01"))

@@ -14,7 +14,7 @@ from gpu_accounting.config import load_config
 @common.clusters_option
 @common.config_option
 def command(clusters: list[str], config_path: str | None) -> int:
-    """Copy every job's comment into the ledger: ours, the IU script's and jobstats'.
+    """Copy every job's comment into the ledger: gpu-accounting's, the IU script's and jobstats'.
 
     It changes no comment, and can be stopped and run again.
     """
@@ -25,7 +25,7 @@ def command(clusters: list[str], config_path: str | None) -> int:
     for problem in done.problems:
         common.warn(problem)
     print(
-        f"{done.copied} runs copied from our comments, {done.legacy} from older ones,"
+        f"{done.copied} runs copied from gpu-accounting's comments, {done.legacy} from older ones,"
         f" {done.unreported} entered as never reported"
     )
     return 0

@@ -170,7 +170,7 @@ class Database:
 @contextlib.contextmanager
 def connect(config: Config, reply_seconds: int = REPLY_SECONDS) -> Iterator[Database]:
     if config.database is None:
-        raise SourceError(f"{config.why_no_database}", "see docs/configuration.md")
+        raise SourceError(f"{config.why_no_database}", "see docs/admins/configuration.md")
     try:
         connection = _open(config.database, reply_seconds)
     except (ArgumentError, ImportError) as error:

@@ -1,4 +1,4 @@
-"""Our object in the comment, as docs/comment-format.md describes it."""
+"""Our object in the comment, as docs/admins/comment-format.md describes it."""
 
 from __future__ import annotations
 

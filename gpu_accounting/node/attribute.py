@@ -1,6 +1,6 @@
 """Which of a GPU's processes are the run's, and whether they are all of them. Pure.
 
-Records vanish in many ways, so a GPU without any counts as idle only on evidence: see docs/figures.md.
+Records vanish in many ways, so a GPU without any counts as idle only on evidence: see docs/users/figures.md.
 """
 
 from __future__ import annotations

@@ -38,9 +38,9 @@ _PREFIXES = {"Prolog": ("00-", "0-", "+"), "Epilog": ("zz-", "zzzz-")}
 
 
 class Kind(Enum):
-    OURS = "is our shell hook"
+    OURS = "is gpu-accounting's hook"
     INSTALLED = "was written by install"
-    WRAPPER = "calls ours"
+    WRAPPER = "calls gpu-accounting's hook"
     IU = "is Indiana University's script"
     CLEARS = "clears the driver's records"
     UNCLEAR = f"names a {SHELL_HOOK} that cannot be found from here"

@@ -1,1 +1,1 @@
-"""A real Slurm cluster in containers, with stand-in GPUs. See docs/harness.md."""
+"""A real Slurm cluster in containers, with stand-in GPUs. See docs/contributors/harness.md."""

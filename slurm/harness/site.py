@@ -52,6 +52,7 @@ def extended(name: str, lines: Sequence[str]) -> str:
 def project_file(path: str, cluster: str) -> str:
     """One of the project's examples, with its placeholders filled in as an admin would."""
     text = (PROJECT / path).read_text().replace("/opt/gpu-accounting/bin/", "/usr/bin/")
+    text = text.replace("/etc/gpu-accounting/", "/usr/bin/")  # `install` has not run on the harness's hosts
     return text.replace("mycluster", cluster).replace("dbhost", "ctl").replace("CHANGE-ME", WRITER_PASSWORD)
 
 

@@ -43,7 +43,9 @@ def test_the_readme_has_the_manuals_commands():
     def commands(found):
         return [command for _, command in bare(found)]
 
-    assert commands(steps("README.md")) == commands(steps("docs/install.md", "1.", "2.", "3.", "4.", "5."))
+    assert commands(steps("README.md")) == commands(
+        steps("docs/admins/install.md", "1.", "2.", "3.", "4.", "5.")
+    )
 
 
 def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
@@ -52,7 +54,7 @@ def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
         admin = Admin(cluster, deb)
         admin.follow(steps("README.md"))
         advice = admin.said["ctl", "gpu-accounting install"]
-        assert "\n".join(block(advice, "put in:")) in (PROJECT / "docs/install.md").read_text()
+        assert "\n".join(block(advice, "put in:")) in (PROJECT / "docs/admins/install.md").read_text()
         assert "systemd is not running here" in advice
         password = re.search(r"password = (.*)", cluster.path("ctl", CONFIG).read_text())[1]
         assert not any(password in text for text in admin.said.values())
@@ -67,7 +69,7 @@ def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
         admin.type("ctl", "scontrol reconfigure")
         # The node's second look at its record would enter it in the ledger, and leave repair nothing to copy.
         cluster.run("n1", "rm /var/spool/gpu-accounting/delivered/*")
-        admin.follow(steps("docs/install.md", "5.", "The ledger"))
+        admin.follow(steps("docs/admins/install.md", "5.", "The ledger"))
         again = admin.type("ctl", "gpu-accounting install")
         assert "nothing needs changing" in again and "slurm.conf" not in again
         assert "1 runs copied" in admin.type("ctl", "gpu-accounting repair")
@@ -79,7 +81,7 @@ def test_a_new_admin_gets_from_nothing_to_a_report(deb, can_run_cluster):
         cluster.sql("ALTER USER gpu_writer ACCOUNT LOCK")
         late = cluster.sbatch("--gres=gpu:1", "-w", "n1", script=f"{load(40)}; sleep 1")
         cluster.wait(late)
-        admin.follow(steps("docs/install.md", "Uninstalling"))
+        admin.follow(steps("docs/admins/install.md", "Uninstalling"))
         parting = admin.said["n1", "gpu-accounting install --uninstall"]
         assert "Undelivered records in /var/spool/gpu-accounting: 1." in parting and HOOK in parting
         cluster.sql("ALTER USER gpu_writer ACCOUNT UNLOCK")
@@ -128,7 +130,7 @@ def test_a_site_switches_from_the_iu_script_under_running_jobs_and_back(deb, can
         release(old, "old")
         assert by_the_script(old) == asked(cluster, old)
 
-        admin.follow(steps("docs/switching.md", "Switch over"))
+        admin.follow(steps("docs/admins/switching.md", "Switch over"))
         assert "Slurm runs the IU script" in admin.said["n1", "gpu-accounting install"]
         kept = cluster.path("n1", CONFIG)
         assert (kept.read_text(), kept.stat().st_mode & 0o777) == (IU_CONFIG, 0o600)
@@ -148,14 +150,14 @@ def test_a_site_switches_from_the_iu_script_under_running_jobs_and_back(deb, can
             f" WHERE id_job = {old}"
         )
         history = comment(old)
-        admin.follow(steps("docs/switching.md", "Widen the grant", "Import the history"))
+        admin.follow(steps("docs/admins/switching.md", "Widen the grant", "Import the history"))
         imported = cluster.sql("SELECT id_job, ROUND(busy_seconds, 1) FROM gpu_job_usage ORDER BY id_job")
         assert imported == [(str(old), "0.1"), (str(across), "0.8"), (str(new), "0.4")]
         assert comment(old) == history and cluster.sql("SELECT host FROM mysql.user WHERE user = 'iu'") == [
             ("%",)
         ]
 
-        admin.follow(steps("docs/switching.md", "Switch back"))
+        admin.follow(steps("docs/admins/switching.md", "Switch back"))
         back = cluster.sbatch("--gres=gpu:4", "-w", "n1", script=f"{load(20)}; {until('back')}")
         release(back, "back")
         assert by_the_script(back) == asked(cluster, back)

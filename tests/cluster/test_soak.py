@@ -1,4 +1,4 @@
-"""Mixed jobs on real Slurm while services restart and links are cut. See docs/harness.md."""
+"""Mixed jobs on real Slurm while services restart and links are cut. See docs/contributors/harness.md."""
 
 import os
 import re

@@ -58,7 +58,9 @@ def test_a_comment_of_version_1_opens_whole_and_takes_another_node_at_each_level
 
 
 def test_the_documented_comment_is_what_is_written():
-    [example] = re.findall(r"```json\n(.*?)```", (PROJECT / "docs/comment-format.md").read_text(), re.S)
+    [example] = re.findall(
+        r"```json\n(.*?)```", (PROJECT / "docs/admins/comment-format.md").read_text(), re.S
+    )
     assert json.loads(example) == json.loads(merged("", run(), [measure_node(record(), run())], "json"))
 
 

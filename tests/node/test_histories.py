@@ -25,7 +25,7 @@ def excess_points(history, card, totals):
 
 
 def has_undisturbed_twin(history, card):
-    """Whether an undisturbed history could have given the same readings. docs/figures.md lists the kinds."""
+    """Whether an undisturbed history could have given the same readings. docs/users/figures.md lists the kinds."""
     driver, end = Driver(history), history.seconds + EPILOG_DELAY
     first = PROLOG_AT if history.has_prolog else history.earlier_epilog
     if history.step[1] and first is None:
@@ -51,7 +51,7 @@ def has_undisturbed_twin(history, card):
 
 
 def most_joules(card, recorded, finished, first, end):
-    """What an undisturbed card with these records can draw, by the limits in docs/figures.md."""
+    """What an undisturbed card with these records can draw, by the limits in docs/users/figures.md."""
     were_kept = any(worker.ends < 0 for worker in finished)
     alive = awake = 0
     alive_until = awake_until = first

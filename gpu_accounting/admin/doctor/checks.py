@@ -76,7 +76,9 @@ def examine(
     list(each_as_it_ends([first], until))
     if not first.items:
         cause = "crashed" if first.ended else f"took more than {seconds:g} s"
-        result = unknown(f"reading our configuration and Slurm's {cause}", "ls -lL /etc/slurm; scontrol ping")
+        result = unknown(
+            f"reading gpu-accounting's configuration and Slurm's {cause}", "ls -lL /etc/slurm; scontrol ping"
+        )
         return Examination(os.uname().nodename, "host", [Check("config", (result,))])
     [host] = first.items
 

@@ -10,7 +10,7 @@ from gpu_accounting.site_config import load_site
 def config(host: Host) -> Results:
     own = host.config
     for problem in load_site(own.path, host.slurm.path).problems:
-        yield warning(str(problem), "mend that line; docs/configuration.md lists the keys")
+        yield warning(str(problem), "mend that line; docs/admins/configuration.md lists the keys")
     if isinstance(own.unreadable, FileNotFoundError) and not host.options.config_path:
         if host.has_gpus is False:
             raise SkipError(f"there is no {own.path}, which only hosts that deliver records need")
@@ -24,7 +24,7 @@ def config(host: Host) -> Results:
         yield unknown(f"{own.why_no_database}, so what depends on it is not checked", remedy)
         return
     for problem in own.problems:
-        yield warning(str(problem), f"edit {own.path}; docs/configuration.md lists the keys")
+        yield warning(str(problem), f"edit {own.path}; docs/admins/configuration.md lists the keys")
     if host.has_gpus is not False and not own.database and not own.forward_dir:
         yield warning(
             f"{own.path} has neither [DATABASE] nor forward_dir, so records only wait in {own.state_dir}",

@@ -76,7 +76,7 @@ def schema(host: Host) -> Results:
             f"{session.job_table} has no {', '.join(lacking)} that this login can read, so records wait",
             f"{session.grant('SELECT', session.job_table)}  -- or upgrade gpu-accounting for this Slurm",
         )
-    yield ok(f"{session.job_table} has the columns that we use")
+    yield ok(f"{session.job_table} has the columns that gpu-accounting uses")
 
 
 def _only_reports(host: Host, session: Session) -> bool:
@@ -175,7 +175,7 @@ def isolation(host: Host) -> Results:
         yield ok("innodb_snapshot_isolation is off and there is no Galera: comments are written at once")
         return
     if host.config.format == "none" and hazard is Hazard.GALERA:
-        yield ok(f"{hazard.value}, and with format = none we write to no table of Slurm's")
+        yield ok(f"{hazard.value}, and with format = none none of Slurm's tables is written")
         return
     remedy = {
         Hazard.ISOLATION: guide.ISOLATION_REMEDY,

@@ -34,7 +34,7 @@ def permissions(host: Host) -> Results:
             if not folder or os.path.lexists(path):
                 guarded[path] = "the spool"
     if not guarded:
-        raise SkipError("root runs and reads nothing of ours here")
+        raise SkipError("root runs and reads none of gpu-accounting's files here")
     seen = set()
     for target, what in guarded.items():
         real = os.path.realpath(target)

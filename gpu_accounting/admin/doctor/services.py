@@ -90,7 +90,9 @@ def watcher(host: Host) -> Results:
         )
         return
     if not any(script.ours or script.is_unclear for script in scripts(host.need_slurm(), "Prolog")):
-        yield warning("no Prolog of ours hands it the jobs, so nothing is watched", "gpu-accounting install")
+        yield warning(
+            "record_gpu_usage is not a Prolog, so the watcher is told of no job", "gpu-accounting install"
+        )
     otherwise = "nothing watches: under PrologFlags=RunInJob a Prolog cannot start the watcher"
     if not host.runs_in_job:
         yield ok("a Prolog starts it when it is needed")

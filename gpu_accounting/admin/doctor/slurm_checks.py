@@ -126,7 +126,9 @@ def _old_script(slurm: SlurmSettings) -> Results:
             found = f"the Epilog still runs Indiana University's script, {call.path}"
             remedy = f"take it out of the Epilog; {_INSTALL} says how"
             if ours is not None and place < ours:
-                yield critical(f"{found}, which clears the driver's records before ours reads them", remedy)
+                yield critical(
+                    f"{found}, which clears the driver's records before gpu-accounting reads them", remedy
+                )
             else:
                 yield warning(f"{found}, which drains the node when it fails", remedy)
 
@@ -144,10 +146,12 @@ def _lacking(host: Host, slurm: SlurmSettings, hook: str) -> Results:
     ):
         return  # that has been said
     if unclear := [call.path for call in calls(slurm, hook) if call.kind is Kind.UNCLEAR]:
-        yield unknown(f"the {hook} {unclear[0]} {Kind.UNCLEAR.value}", "have it name ours by its whole path")
+        yield unknown(
+            f"the {hook} {unclear[0]} {Kind.UNCLEAR.value}", "have it name record_gpu_usage by its whole path"
+        )
         return
     remedy = f"{_INSTALL} prints the {hook}= line for slurm.conf"
-    cause = f"no {hook} runs our {SHELL_HOOK}"
+    cause = f"no {hook} runs gpu-accounting's {SHELL_HOOK}"
     if len(slurm.values(hook)) > 1 and slurm.is_before(*SEVERAL_LINES):
         cause += f" (before 24.05, Slurm uses only the last {hook}= line)"
     if hook == "Epilog":
@@ -159,7 +163,7 @@ def _lacking(host: Host, slurm: SlurmSettings, hook: str) -> Results:
 def hook_order(host: Host) -> Results:
     slurm = host.need_slurm()
     if not any(call.kind is Kind.OURS for call in calls(slurm, *HOOKS)):
-        raise SkipError("no hook of ours was found here")
+        raise SkipError("no hook of gpu-accounting was found here")
     for hook, place in zip(HOOKS, ("last", "first")):
         # What runs between our two visits: the Prologs from the end, and the Epilogs from the start.
         step = -1 if hook == "Prolog" else 1
@@ -181,7 +185,7 @@ def hook_order(host: Host) -> Results:
         clearing = next((call for call in run[: kinds.index(Kind.OURS)] if call.kind is Kind.CLEARS), None)
         side = "after" if hook == "Prolog" else "before"
         if clearing:
-            cause = f"{clearing.path} clears the driver's records or resets the GPU {side} our {hook}"
+            cause = f"{clearing.path} clears the driver's records or resets the GPU {side} gpu-accounting's {hook}"
             # A script that serves as both hooks may do that in the other's branch.
             if all(clearing in calls(slurm, either) for either in HOOKS):
                 yield warning(f"{cause}, unless a condition in it prevents that", remedy)
@@ -190,9 +194,10 @@ def hook_order(host: Host) -> Results:
         elif between:
             others = ", ".join(script.path for script in between[::step])
             yield warning(
-                f"{others} runs {side} our {hook}, so what it does to a GPU counts as the job's", remedy
+                f"{others} runs {side} gpu-accounting's {hook}, so what it does to a GPU counts as the job's",
+                remedy,
             )
-    yield ok("ours is the last Prolog and the first Epilog")
+    yield ok("record_gpu_usage is the last Prolog and the first Epilog")
 
 
 def hook_timeout(host: Host) -> Results:

@@ -30,7 +30,7 @@ class Advice:
 
 def general() -> str:
     """The lines for a site whose slurm.conf cannot be read."""
-    return re.sub(package.COMMAND, INSTALLED, package.shipped("slurm/hooks.conf"))
+    return package.shipped("slurm/hooks.conf")
 
 
 def for_site(slurm: SlurmSettings) -> Advice:

@@ -39,7 +39,9 @@ def set_up(root_fs: RootFs, config: Config, commands: str, repair: bool, plan: P
     for name in wanted:
         path, text = f"{DIRECTORY}/{name}", _fitted(name, config, commands)
         if _is_foreign(root_fs, name):
-            plan.notes.append(f"{path} was not written by install, and is kept. Delete it to get ours.")
+            plan.notes.append(
+                f"{path} was not written by install, and is kept. Delete it to get the package's unit."
+            )
             if root_fs.text(path) is None:  # masked
                 continue
         elif root_fs.text(path) != text:

@@ -18,7 +18,7 @@ from gpu_accounting.slurm.runs import Row, Run
 
 OK, FAILED, UNCHECKED, NOTED = "ok", "FAILED", "unchecked", "noted"
 
-# docs/selftest.md gives the reason for each.
+# docs/admins/selftest.md gives the reason for each.
 BUSY_SHARE = 0.10
 SAMPLED_POINTS = 15
 MEMORY_MIB = 32

@@ -251,4 +251,4 @@ def test_a_slurm_conf_that_never_opens_is_unknown(doctor):
 
 
 def test_the_manual_lists_every_check():
-    assert re.findall(r"(?m)^\| `(\w+)` \|", (PROJECT / "docs/doctor.md").read_text()) == checks.NAMES
+    assert re.findall(r"(?m)^\| `(\w+)` \|", (PROJECT / "docs/admins/doctor.md").read_text()) == checks.NAMES

@@ -37,7 +37,9 @@ def test_a_login_host_need_not_have_the_nodes_scripts(doctor):
     doctor.host.front.unlink()
     doctor.finds("hooks", "skipped", "run doctor on one")
     doctor.slurm(Epilog=None)
-    doctor.finds("hooks", "critical", "no Epilog runs our record_gpu_usage", "gpu-accounting install")
+    doctor.finds(
+        "hooks", "critical", "no Epilog runs gpu-accounting's record_gpu_usage", "gpu-accounting install"
+    )
 
 
 def test_a_hook_that_cannot_run_is_critical(doctor):
@@ -84,7 +86,7 @@ def test_old_releases_use_one_line_and_need_an_absolute_path(doctor):
 
 def test_the_iu_script_is_told_from_ours_though_it_has_our_name(doctor, iu):
     doctor.slurm(Epilog=iu)
-    doctor.finds("hooks", "critical", "no Epilog runs our", "gpu-accounting install")
+    doctor.finds("hooks", "critical", "no Epilog runs gpu-accounting's", "gpu-accounting install")
     doctor.slurm(Epilog=[iu, doctor.host.front])
     doctor.finds("hooks", "critical", f"{iu}, which clears the driver's records before", "take it out")
     doctor.slurm(Epilog=doctor.script("site", f"{doctor.host.front}\n{iu}"))
@@ -118,9 +120,9 @@ def test_a_sites_script_that_calls_ours_counts(doctor, text):
 
 def test_a_call_that_is_commented_out_or_leads_nowhere_does_not_count(doctor):
     doctor.slurm(Epilog=doctor.script("site", f"# {doctor.host.front}\nrm -rf {doctor.host.front.parent}/*"))
-    doctor.finds("hooks", "critical", "no Epilog runs our", "gpu-accounting install")
+    doctor.finds("hooks", "critical", "no Epilog runs gpu-accounting's", "gpu-accounting install")
     doctor.slurm(Epilog=doctor.script("site", "/gone/record_gpu_usage"))
-    [_, second] = doctor.finds("hooks", "critical", "no Epilog runs our", "")["results"]
+    [_, second] = doctor.finds("hooks", "critical", "no Epilog runs gpu-accounting's", "")["results"]
     assert "calls /gone/record_gpu_usage, which does not exist" in second["message"]
 
 
@@ -150,10 +152,15 @@ def test_ours_belongs_last_among_prologs_and_first_among_epilogs(doctor):
     doctor.finds("hook_order", "ok")
     doctor.slurm(Prolog=[ours, site])
     doctor.finds(
-        "hook_order", "warning", f"{site} runs after our Prolog", f"Prolog={ours} the last Prolog= line"
+        "hook_order",
+        "warning",
+        f"{site} runs after gpu-accounting's Prolog",
+        f"Prolog={ours} the last Prolog= line",
     )
     doctor.slurm(Epilog=[site, ours])
-    doctor.finds("hook_order", "warning", f"{site} runs before our Epilog", "the first Epilog= line")
+    doctor.finds(
+        "hook_order", "warning", f"{site} runs before gpu-accounting's Epilog", "the first Epilog= line"
+    )
 
 
 @pytest.mark.parametrize(("key", "name"), [("Epilog", "00-a.sh"), ("Prolog", "90-gpu.sh")])
