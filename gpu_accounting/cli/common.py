@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -144,4 +145,5 @@ def run(command: click.Command) -> NoReturn:
         status = 3
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    gc.freeze()  # or Python looks through every object as it exits, which is a tenth of a report's time
     sys.exit(status or 0)

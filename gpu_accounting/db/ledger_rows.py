@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from gpu_accounting.formats.codec import ANYTHING, JsonObject, compact_json, optional, required
-from gpu_accounting.formats.parts import ACTIVITY
+from gpu_accounting.formats.record_file import ACTIVITY
 from gpu_accounting.model import notes
 from gpu_accounting.model.metrics import METRICS, Totals
 from gpu_accounting.model.readings import Identity, Process

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpu_accounting.errors import FormatError, NewerFormatError
 
@@ -77,13 +77,12 @@ def set_of(codec: Codec[Any]) -> Codec[frozenset[Any]]:
     return Codec(lambda values: frozenset(map(codec.read, LIST.read(values))), sorted)
 
 
-class Key(NamedTuple):
+class Key:
     """A key of a JSON object, and the field that it holds."""
 
-    name: str
-    codec: Codec[Any]
-    field: str
-    absent: object = _REQUIRED  # the field's value where the key is absent or null
+    def __init__(self, name: str, codec: Codec[Any], field: str, absent: object = _REQUIRED) -> None:
+        """`absent` is the field's value where the key is absent or null."""
+        self.name, self.codec, self.field, self.absent = name, codec, field, absent
 
     def read(self, values: dict[str, Any]) -> Any:
         value = values.get(self.name)
@@ -108,12 +107,11 @@ def flag(name: str, *, field: str = "") -> Key:
     return optional(name, BOOLEAN, False, field=field)
 
 
-class Inline(NamedTuple):
+class Inline:
     """A field that is stored as several keys of the object that holds it."""
 
-    field: str
-    codec: Codec[Any]
-    names: Collection[str]
+    def __init__(self, field: str, codec: Codec[Any], names: Collection[str]) -> None:
+        self.field, self.codec, self.names = field, codec, names
 
     def read(self, values: dict[str, Any]) -> Any:
         return self.codec.read(values)

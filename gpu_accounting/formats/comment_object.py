@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from gpu_accounting.errors import FormatError
@@ -25,7 +25,8 @@ from gpu_accounting.formats.codec import (
     version_of,
     without_unknown,
 )
-from gpu_accounting.formats.parts import ACTIVITY, IDENTITY, NOTE_CODES, PROCESSES
+from gpu_accounting.formats.parts import IDENTITY, NOTE_CODES, PROCESSES
+from gpu_accounting.formats.record_file import ACTIVITY
 from gpu_accounting.model import notes
 from gpu_accounting.model.arithmetic import from_thousandths
 from gpu_accounting.model.metrics import METRICS, PUBLIC, PUBLIC_KEYS, WHOLE, Metric, Totals, add
@@ -173,6 +174,7 @@ def keep_unknown_keys(old: dict[str, Any], new: dict[str, Any]) -> None:
             keep(old_gpu.get("activity"), gpu.get("activity"), ACTIVITY.names)
 
 
+@cache
 def _opening_pattern() -> re.Pattern[str]:
     """Matches the start of a comment whose nodes have reported all of the run's GPUs.
 
@@ -191,7 +193,6 @@ def _opening_pattern() -> re.Pattern[str]:
     )
 
 
-_OPENING = _opening_pattern()
 _PER_KEY = [metric.unit.per_key for metric in PUBLIC]
 
 
@@ -205,12 +206,15 @@ def opening_totals(comment: str) -> Totals | None:
 
     None unless the comment is closed, and its nodes have reported all of the run's GPUs.
     """
-    match = _OPENING.match(comment)
+    match = _opening_pattern().match(comment)
     # An object that was cut off can be followed by a later one.
     if not match or not comment.endswith("}}") or comment.find(KEY, match.end()) > 0:
         return None
     texts = match.groups()
-    values: list[Any] = [text and round(float(text) * per_key) for text, per_key in zip(texts, _PER_KEY)]
+    values: list[Any] = [
+        text and (round(float(text) * per_key) if "." in text else int(text) * per_key)
+        for text, per_key in zip(texts, _PER_KEY)
+    ]
     totals = Totals(*values, _read_notes(texts[-1]))  # type: ignore[call-arg]
     if totals.measured_ms is None or not (totals.busy_ms or 0) <= totals.measured_ms <= (totals.gpu_ms or 0):
         return None

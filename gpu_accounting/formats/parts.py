@@ -1,4 +1,4 @@
-"""The codecs that stored formats share: a GPU's identity, its processes, its snapshot and its timeline."""
+"""The codecs that stored formats share: a GPU's identity, its processes and its snapshot."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from gpu_accounting.formats.codec import (
     tuple_of,
 )
 from gpu_accounting.model.readings import Identity, Process, Snapshot
-from gpu_accounting.model.record import Activity
 
 NOTE_CODES = optional("notes", set_of(TEXT), frozenset())
 
@@ -92,17 +91,6 @@ PROCESSES = Inline(
     ["processes", *(key.name for key in _BESIDE.values())],
 )
 
-ACTIVITY = JsonObject(
-    Activity,
-    required("start", INTEGER),
-    required("milliseconds", INTEGER),
-    required("utilization", tuple_of(or_null(INTEGER))),
-    required("memory_mib", tuple_of(or_null(INTEGER))),
-    required("idle_seconds", INTEGER),
-    required("longest_idle_seconds", INTEGER),
-    optional("sm_activity", NUMBER),
-    optional("tensor_activity", NUMBER),
-)
 
 SNAPSHOT = JsonObject(
     Snapshot,

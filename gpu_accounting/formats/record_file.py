@@ -12,14 +12,27 @@ from gpu_accounting.formats.codec import (
     flag,
     load_json,
     optional,
+    or_null,
     required,
     text_where,
     tuple_of,
 )
-from gpu_accounting.formats.parts import ACTIVITY, IDENTITY, NOTE_CODES, PROCESSES
-from gpu_accounting.model.record import FINAL, INTERIM, NODE_LOST, GpuRecord, ProcessFigures, Record
+from gpu_accounting.formats.parts import IDENTITY, NOTE_CODES, PROCESSES
+from gpu_accounting.model.record import FINAL, INTERIM, NODE_LOST, Activity, GpuRecord, ProcessFigures, Record
 
 VERSION = 2
+ACTIVITY = JsonObject(
+    Activity,
+    required("start", INTEGER),
+    required("milliseconds", INTEGER),
+    required("utilization", tuple_of(or_null(INTEGER))),
+    required("memory_mib", tuple_of(or_null(INTEGER))),
+    required("idle_seconds", INTEGER),
+    required("longest_idle_seconds", INTEGER),
+    optional("sm_activity", NUMBER),
+    optional("tensor_activity", NUMBER),
+)
+
 _LONGEST_CLUSTER = 54  # its tables' names must fit into 64 letters
 
 _FIGURES = JsonObject(

@@ -122,13 +122,6 @@ def _highest_sum(amounts: Iterable[tuple[Process, int]]) -> int:
     return highest
 
 
-def without_false_peak(process: Process) -> Process:
-    """Make a peak of 0 unknown if the process worked. Some cards give 0 for every finished process."""
-    if process.peak_memory_mib == 0 and utilization_of(process):
-        return process._replace(peak_memory_mib=None)
-    return process
-
-
 def peak_memory_mib(processes: Sequence[Process]) -> int | None:
     """The largest process's peak: the GPU certainly held this much."""
     peaks = [process.peak_memory_mib for process in processes]

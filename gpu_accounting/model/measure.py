@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpu_accounting.model import arithmetic, evidence, notes
 from gpu_accounting.model.metrics import WHOLE, Totals, add
 from gpu_accounting.model.process_totals import totals_of
+from gpu_accounting.model.readings import without_false_peak
 from gpu_accounting.model.record import FINAL, NODE_LOST, GpuRecord, Record
 from gpu_accounting.model.usage import GpuUsage, NodeUsage
 from gpu_accounting.slurm.runs import Run
@@ -46,7 +47,7 @@ def measure_gpu(
         notes=gpu.notes,
     )
     usage = GpuUsage(gpu.identity, totals, activity=gpu.activity, unconstrained=gpu.unconstrained)
-    processes = [arithmetic.without_false_peak(process) for process in gpu.processes or ()]
+    processes = [without_false_peak(process) for process in gpu.processes or ()]
     if gpu.figures is not None:
         figures = gpu.figures
         known_ms = figures.known_ms

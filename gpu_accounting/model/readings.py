@@ -30,6 +30,13 @@ class Process(NamedTuple):
         return self.pid, self.start_us
 
 
+def without_false_peak(process: Process) -> Process:
+    """Make a peak of 0 unknown if the process worked. Some cards give 0 for every finished process."""
+    if process.peak_memory_mib == 0 and (process.exact_utilization or process.utilization):
+        return process._replace(peak_memory_mib=None)
+    return process
+
+
 class Identity(NamedTuple):
     """Which GPU or MIG slice it is, and how large."""
 

@@ -7,12 +7,13 @@ import sys
 import time
 
 from gpu_accounting.config import Config
-from gpu_accounting.spool import spools
 from gpu_accounting.system import proc, timeouts
 
 
 def flushes_due(config: Config) -> list[list[str]]:
     """The command for each spool that has records waiting, and no flush."""
+    from gpu_accounting.spool import spools  # a Prolog does without it
+
     commands = []
     for spool in spools(config.state_dir) if config.database or config.forward_dir else ():
         # A flush that holds the claim looks at the spool once more after it lets go.

@@ -7,13 +7,12 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from gpu_accounting import __version__, spool
+from gpu_accounting import __version__
 from gpu_accounting.config import Config, load_config, slurm_conf_path
 from gpu_accounting.errors import Code, GpuAccountingError
 from gpu_accounting.model.readings import Snapshot
-from gpu_accounting.model.record import Record
 from gpu_accounting.node import background, prolog_epilog
 from gpu_accounting.node.read_gpus import GpuReader
 from gpu_accounting.node.state import NodeState
@@ -22,6 +21,9 @@ from gpu_accounting.slurm import variables
 from gpu_accounting.slurm.gpu_order import Layout
 from gpu_accounting.slurm.variables import HookJob
 from gpu_accounting.system import files, proc
+
+if TYPE_CHECKING:
+    from gpu_accounting.model.record import Record
 
 # The end of the deadline is kept for writing the record: a quarter of it, and at most this.
 _WRITING_SECONDS = 1.0
@@ -77,7 +79,7 @@ def _run(config: Config, started: float, problems: _Problems) -> None:
             return
     reader = GpuReader(job, slurm_conf_path(os.environ), state, config.enable_accounting, started, until)
     if context == "epilog_slurmd":
-        reader = reader._replace(meanwhile=lambda: __import__("gpu_accounting.node.attribute"))
+        reader = reader._replace(meanwhile=_load_what_makes_a_record)
 
     def read(devices: Sequence[str]) -> list[Snapshot]:
         snapshots = reader.read(devices)
@@ -105,6 +107,12 @@ def _run(config: Config, started: float, problems: _Problems) -> None:
             watch.start_watcher()
 
 
+def _load_what_makes_a_record() -> None:
+    """The node waits for the hook, so this is done while the child starts NVML."""
+    __import__("gpu_accounting.node.attribute")
+    __import__("gpu_accounting.spool")
+
+
 def _with_all_gpus(
     job: HookJob, state: NodeState, config: Config, until: float, problems: _Problems
 ) -> HookJob:
@@ -125,6 +133,8 @@ def _start_flushes(config: Config) -> None:
 
 
 def _keep(record: Record, config: Config, problems: _Problems) -> None:
+    from gpu_accounting import spool
+
     for gpu in record.gpus:
         if gpu.processes is None and gpu.figures is None:
             name = gpu.identity.uuid or gpu.identity.index

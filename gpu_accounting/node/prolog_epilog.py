@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from gpu_accounting.model.arithmetic import SKEW_LIMIT_SECONDS
 from gpu_accounting.model.readings import Snapshot
-from gpu_accounting.model.record import GpuRecord, Record, record_of
 from gpu_accounting.node.state import HookNote, NodeState
 from gpu_accounting.slurm.variables import HookJob
 
 if TYPE_CHECKING:
+    from gpu_accounting.model.record import GpuRecord, Record
     from gpu_accounting.node.attribute import HookSnapshots
     from gpu_accounting.node.watcher.handover import Handover
 
@@ -52,6 +51,7 @@ def epilog(
         return  # this run's Epilog has run before
     snapshots = tuple(read(devices))
     # The hook loads these while it waits for NVML.
+    from gpu_accounting.model.record import record_of
     from gpu_accounting.node import energy
     from gpu_accounting.node.attribute import HookSnapshots, after_reboot, harvest_all
 
@@ -88,6 +88,8 @@ def epilog(
 
 def _start_by_our_clock(job: HookJob, now: float) -> float | None:
     """An Epilog cannot come before its job's end. If it seems to, this node's clock is that far behind."""
+    from gpu_accounting.model.arithmetic import SKEW_LIMIT_SECONDS
+
     if job.start is None:
         return None
     behind = (job.end or 0) - now

@@ -89,7 +89,7 @@ def ask(options: Sequence[str]) -> Iterator[list[str]]:
 
 def is_job_id(label: str, raw: str) -> bool:
     """Whether these are a JobID and a JobIDRaw, which may be empty."""
-    return bool(_JOB.fullmatch(label) and _RAW_JOB.fullmatch(raw))
+    return bool(_JOB.fullmatch(label) and (not raw or _RAW_JOB.fullmatch(raw)))
 
 
 def read_tres(tres: str) -> dict[str, int]:

@@ -25,7 +25,7 @@ def excess_points(history, card, totals):
 
 
 def has_undisturbed_twin(history, card):
-    """Whether an undisturbed history could have given the same readings. docs/users/figures.md lists the kinds."""
+    """Whether an undisturbed history could have given the same readings. See docs/users/figures.md."""
     driver, end = Driver(history), history.seconds + EPILOG_DELAY
     first = PROLOG_AT if history.has_prolog else history.earlier_epilog
     if history.step[1] and first is None:

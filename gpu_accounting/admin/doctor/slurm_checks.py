@@ -185,7 +185,7 @@ def hook_order(host: Host) -> Results:
         clearing = next((call for call in run[: kinds.index(Kind.OURS)] if call.kind is Kind.CLEARS), None)
         side = "after" if hook == "Prolog" else "before"
         if clearing:
-            cause = f"{clearing.path} clears the driver's records or resets the GPU {side} gpu-accounting's {hook}"
+            cause = f"{clearing.path} clears the records or resets the GPU {side} gpu-accounting's {hook}"
             # A script that serves as both hooks may do that in the other's branch.
             if all(clearing in calls(slurm, either) for either in HOOKS):
                 yield warning(f"{cause}, unless a condition in it prevents that", remedy)

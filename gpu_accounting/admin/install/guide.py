@@ -116,7 +116,7 @@ def iu_notes(slurm: SlurmSettings) -> list[str]:
             back = "move it back" if GLOB.search(script.pattern) else "restore its line in slurm.conf"
         notes.append(
             f"Slurm runs the IU script, {script.iu}. It clears the driver's records,"
-            " so the new hook must take its place and not run beside it. Its configuration and its login go on"
+            " so the new hook must replace it, and not run beside it. Its configuration and its login go on"
             f" working. Keep the script: to go back, take the new hook out, {back}, and on each node run"
             " nvidia-smi -caa, or it charges its first job with the processes of earlier ones."
         )

@@ -23,8 +23,8 @@ from gpu_accounting.gpu.nvidia.binding import (
     mib,
     watts,
 )
-from gpu_accounting.model import arithmetic, notes
-from gpu_accounting.model.readings import Gauge, Identity, Process, Snapshot
+from gpu_accounting.model import notes
+from gpu_accounting.model.readings import Gauge, Identity, Process, Snapshot, without_false_peak
 from gpu_accounting.slurm.gpu_order import Card
 from gpu_accounting.system import proc
 
@@ -253,7 +253,7 @@ class NvidiaDevice:
             mib(stats.maxMemoryUsage),
             exact_utilization=binding.exact_utilization(stats),
         )
-        return arithmetic.without_false_peak(process), is_running
+        return without_false_peak(process), is_running
 
     def refresh(self, last: Snapshot, *, lightly: bool = False) -> Snapshot | None:
         processes, at, uptime = last.processes, time.time(), _uptime()
