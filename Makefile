@@ -11,14 +11,17 @@ MAINTAINER ?= unspecified
 export RELEASE MAINTAINER
 PACKAGER := $(VENV)/bin/python -m packager --wheel dist/*.whl --release "$$RELEASE" --maintainer "$$MAINTAINER"
 
-.PHONY: demo test lint test-3.9 test-releases test-gpu tools soak wheel deb rpm packages cluster-up cluster-shell cluster-down clean
+.PHONY: demo test test-quick lint test-3.9 test-releases test-gpu tools soak wheel deb rpm packages cluster-up cluster-shell cluster-down clean
 
 demo: $(VENV)/installed
 	@$(VENV)/bin/gpu-accounting demo
 
 test: lint tools
-	$(VENV)/bin/pytest --numprocesses=3 --dist=loadgroup
+	$(VENV)/bin/pytest --numprocesses=5 --dist=loadgroup
 	@$(MAKE) --no-print-directory test-3.9
+
+test-quick: $(VENV)/testing
+	$(VENV)/bin/pytest --quiet --numprocesses=3 -m 'not (database or cluster or wheel or browser or gpu or slow)'
 
 lint: $(VENV)/developing
 	$(VENV)/bin/ruff check .
@@ -31,9 +34,10 @@ test-3.9: $(VENV)/developing tools
 
 # Not part of `make test`: 26.05 comes from Debian's testing suite, which changes from day to day.
 test-releases: $(VENV)/developing tools
+	$(VENV)/bin/pytest -m other_release
 	@status=0; for release in $(OTHER_SLURMS); do \
 		echo "Slurm $$release"; \
-		TEST_SLURM=$$release $(VENV)/bin/pytest --numprocesses=3 --dist=loadgroup \
+		TEST_SLURM=$$release $(VENV)/bin/pytest --numprocesses=4 --dist=loadgroup \
 			-m cluster --ignore=tests/packaging/test_system_packages.py || status=1; \
 	done; exit $$status
 

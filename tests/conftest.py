@@ -43,6 +43,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.wheel)
         if "can_run_cluster" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+        parameters = list(item.callspec.params.values()) if hasattr(item, "callspec") else []
+        if "servers_by_kind" in item.fixturenames and "mysql" in parameters:
+            item.add_marker(pytest.mark.xdist_group("mysql"))  # so that only one worker starts that server
+        if "servers_by_kind" in item.fixturenames and any(one in ("22.05", "26.05") for one in parameters):
+            item.add_marker(pytest.mark.other_release)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -40,8 +40,10 @@ def run(
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = 60, pause: float = 0.05) -> None:
-    deadline = time.monotonic() + timeout
+    """Ask less often as the wait goes on, since asking takes the CPU from what is awaited."""
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        if waited > timeout:
             raise HarnessError(f"waited {timeout:g} s in vain for {what}")
-        time.sleep(pause)
+        time.sleep(max(pause, min(0.5, waited / 4)))

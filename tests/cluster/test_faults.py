@@ -5,14 +5,13 @@ import re
 from itertools import count
 
 import pytest
-from harness.cluster import WRITER_PASSWORD, Cluster
+from harness.cluster import WRITER_PASSWORD
 from harness.standin import DEFAULT_DRIVER, loads
 
 from tests.support.host import wait_until
 from tests.support.jobs import drained, report, reported
-from tests.support.release import SLURM
 
-pytestmark = pytest.mark.xdist_group("cluster_faults")
+pytestmark = pytest.mark.xdist_group("private_cluster")
 
 CONFIG = "/etc/slurm/record_gpu_usage.conf"
 STATE_DIR = "/var/spool/gpu-accounting"
@@ -20,25 +19,18 @@ LOAD = "gpu-load --all --seconds 1 --utilization 60 --memory 512"
 _gates = count()
 
 
-@pytest.fixture(scope="module")
-def running(deb, can_run_cluster):
-    with Cluster(SLURM, deb=deb, packages=["reportseff"]) as made:
-        made.add_ledger()
-        yield made
-
-
 @pytest.fixture
-def cluster(running):
-    config = running.path("ctl", CONFIG)
+def cluster(private_cluster):
+    config = private_cluster.path("ctl", CONFIG)
     settings = config.read_text()
     # A busy machine must not make a healthy hook late.
     config.write_text(settings.replace("# deadline = 5", "deadline = 60"))
-    yield running
+    yield private_cluster
     config.write_text(settings)
-    running.standin("n1").heal()
-    running.standin("n1").set_driver(DEFAULT_DRIVER)
-    assert drained(running) == {}
-    assert running.alive("slurmdbd")
+    private_cluster.standin("n1").heal()
+    private_cluster.standin("n1").set_driver(DEFAULT_DRIVER)
+    assert drained(private_cluster) == {}
+    assert private_cluster.alive("slurmdbd")
 
 
 def configure(cluster, old, new):

@@ -4,32 +4,23 @@ import json
 import time
 
 import pytest
-from harness.cluster import Cluster
 from harness.standin import DEFAULT_DRIVER, StandIn, captured, loads
 
 from tests.support.host import wait_until
 from tests.support.jobs import drained, report, reported
-from tests.support.release import SLURM
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = pytest.mark.xdist_group("plain_cluster")
 
 
 def load(utilization, seconds=1, memory=1024, options=""):
     return f"gpu-load --seconds {seconds} --utilization {utilization} --memory {memory} {options}"
 
 
-@pytest.fixture(scope="module")
-def started(deb, can_run_cluster):
-    # Slurm lower-cases the name, and its tables' names then need quoting.
-    with Cluster(SLURM, deb=deb, name="Big-Red") as made:
-        yield made
-
-
 @pytest.fixture
-def cluster(started):
-    yield started
-    assert drained(started) == {}
-    assert started.alive("slurmdbd")
+def cluster(plain_cluster):
+    yield plain_cluster
+    assert drained(plain_cluster) == {}
+    assert plain_cluster.alive("slurmdbd")
 
 
 def check(cluster, run, output):

@@ -4,31 +4,23 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness.cluster import Cluster
 from harness.standin import loads
 
 from tests.support.host import wait_until
 from tests.support.jobs import drained, reported
-from tests.support.release import SLURM
 
-pytestmark = pytest.mark.xdist_group("live")
+pytestmark = pytest.mark.xdist_group("plain_cluster")
 
 
 def load(utilization, memory=1024, seconds=600):
     return f"gpu-load --all --seconds {seconds} --utilization {utilization} --memory {memory}"
 
 
-@pytest.fixture(scope="module")
-def started(deb, can_run_cluster):
-    with Cluster(SLURM, deb=deb) as made:
-        yield made
-
-
 @pytest.fixture
-def cluster(started):
-    yield started
-    started.run("ctl", "scancel --partition=gpu")
-    assert drained(started) == {}
+def cluster(plain_cluster):
+    yield plain_cluster
+    plain_cluster.run("ctl", "scancel --partition=gpu")
+    assert drained(plain_cluster) == {}
 
 
 def running(cluster, options, script, count=1, user="alice"):
@@ -103,4 +95,4 @@ def test_shards_and_a_heterogeneous_job_as_their_owner_the_node_and_the_cluster_
 
     total = ask(cluster, "--nodes")["total"]
     assert [total[key] for key in ("total", "allocated", "shared", "free")] == [8, 5, 1, 3]
-    assert [node["node"] for node in ask(cluster, "--free -M lab")["nodes"]] == ["n2"]
+    assert [node["node"] for node in ask(cluster, f"--free -M {cluster.name.lower()}")["nodes"]] == ["n2"]

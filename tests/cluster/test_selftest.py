@@ -5,22 +5,17 @@ import shutil
 
 import pytest
 from harness import libcuda
-from harness.cluster import Cluster
 
-from tests.support.release import SLURM
-
-pytestmark = pytest.mark.xdist_group("selftest")
+pytestmark = pytest.mark.xdist_group("private_cluster")
 QUICK = "gpu-accounting selftest --only memory --seconds 0.1"
 FOLLOW = "gpu-accounting selftest --slurm"
 
 
 @pytest.fixture(scope="module")
-def cluster(deb, can_run_cluster, tmp_path_factory):
-    library = libcuda.build(tmp_path_factory.mktemp("cuda"))
-    with Cluster(SLURM, deb=deb, slurm_conf=["PrivateData=jobs"]) as made:
-        shutil.copy(library, made.path("n1", "/usr/local/lib"))
-        made.run("n1", "ldconfig")
-        yield made
+def cluster(private_cluster, tmp_path_factory):
+    shutil.copy(libcuda.build(tmp_path_factory.mktemp("cuda")), private_cluster.path("n1", "/usr/local/lib"))
+    private_cluster.run("n1", "ldconfig")
+    return private_cluster
 
 
 def run(cluster, command, host="ctl", user="alice"):

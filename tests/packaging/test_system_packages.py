@@ -104,8 +104,10 @@ def test_no_module_comes_from_the_environment_the_working_directory_or_site_pack
 
 def test_the_examples_name_programs_that_the_package_has(debian):
     named = debian.run(r"grep -rhoE '^(Exec\w+|Prolog|Epilog)=\S+' /usr/share/gpu-accounting").split()
-    assert "Prolog=/usr/bin/record_gpu_usage" in named
-    debian.run("".join(f"test -x {line.partition('=')[2].lstrip('-')}\n" for line in named))
+    programs = {line.partition("=")[2].lstrip("-") for line in named}
+    programs.remove("/etc/gpu-accounting/record_gpu_usage")  # `install` writes it
+    assert "/usr/bin/gpu-accounting" in programs
+    debian.run("".join(f"test -x {program}\n" for program in programs))
 
 
 def test_install_names_paths_that_outlast_a_release_and_makes_up_no_database(root):

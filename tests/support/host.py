@@ -11,6 +11,7 @@ from harness.standin import StandIn
 
 from gpu_accounting.spool import WAITING, Spool
 
+from . import preloaded
 from .server import PROJECT
 
 BIN = Path(sysconfig.get_path("scripts"))
@@ -18,10 +19,11 @@ BIN = Path(sysconfig.get_path("scripts"))
 
 def wait_until(condition, what, seconds=60):
     """Return the condition's first true value. The limit only ends a test that has failed."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {what}"
+        time.sleep(min(1, max(0.05, waited / 2)))  # asking often takes the CPU from what is awaited
     return value
 
 
@@ -37,6 +39,7 @@ class Host:
             "GPU_ACCOUNTING_CONFIG": str(self.config),
             "GPU_ACCOUNTING_RUN_DIR": str(self.directory / "run"),
             "SLURM_CONF": str(self.directory / "slurm.conf"),
+            "SSL_CERT_FILE": os.devnull,  # loading the system's CAs is much of a connection's time
         }
         # The front as it is in the checkout, beside the hook as it is installed.
         self.front = self.directory / "bin/record_gpu_usage"
@@ -82,10 +85,9 @@ class Host:
 
     def run(self, command, *arguments, input=None, **variables):
         """Run an installed command, which must never end in a traceback."""
-        environment = {"PATH": f"{BIN}:/usr/bin:/bin", "TZ": "UTC", **self.environment, **variables}
         done = subprocess.run(
             [BIN / command, *map(str, arguments)],
-            env=environment,
+            env={**self._users_environment(), **variables},
             input=input,
             capture_output=True,
             encoding="utf-8",
@@ -95,14 +97,22 @@ class Host:
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
+    def _users_environment(self):
+        return {"PATH": f"{BIN}:/usr/bin:/bin", "TZ": "UTC", **self.environment}
+
+    def _run_preloaded(self, *command):
+        done = preloaded.run(list(map(str, command)), self._users_environment(), self.directory, timeout=120)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
     def flush(self, *options, expect=0):
-        done = self.run("gpu-accounting", "flush", *options)
+        done = self._run_preloaded("gpu-accounting", "flush", *options)
         assert done.returncode == expect, done.stdout + done.stderr
         return done
 
     def report(self, job, *options):
         """The runs that gpu-report gives as JSON."""
-        done = self.run("gpu-report", "--job", job, "--format", "json", *options)
+        done = self._run_preloaded("gpu-report", "--job", job, "--format", "json", *options)
         assert done.returncode in (0, 1), done.stderr
         return json.loads(done.stdout)["jobs"]
 

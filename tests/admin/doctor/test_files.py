@@ -248,7 +248,7 @@ def test_under_run_in_job_the_watcher_needs_its_unit(doctor):
     doctor.host.configure(node="watch = yes")
     doctor.finds("watcher", "ok", "a Prolog starts it")
     doctor.slurm(Prolog=None)
-    doctor.finds("watcher", "warning", "nothing is watched", "gpu-accounting install")
+    doctor.finds("watcher", "warning", "the watcher is told of no job", "gpu-accounting install")
     doctor.slurm(PrologFlags="RunInJob")
     doctor.finds("watcher", "warning", "systemd does not run here", "gpu-accounting-watcher --wait")
     systemd(doctor, "watcher.service", ActiveState="inactive")
