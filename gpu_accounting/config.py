@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 CONFIG_NAME = "record_gpu_usage.conf"
 COMMENT_FORMATS = ("json", "iu", "jobstats", "none")
+_LARGEST_FILE = 1_000_000
+_MOST_PROBLEMS = 20
 
 
 class DatabaseConfig(NamedTuple):
@@ -33,9 +35,6 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.outcome}" if self.outcome else self.cause
-
-    def in_file(self, path: str) -> Problem:
-        return Problem(f"{path}: {self.cause}", self.outcome)
 
 
 class Config(NamedTuple):
@@ -136,10 +135,26 @@ def load_config(path: str | None = None, environment: Mapping[str, str] = os.env
     """Read the file that is named, or else the one that the environment leads to."""
     path = os.path.abspath(path) if path else locate_config(environment)
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return parse_config(file.read(), path)
+        return parse_config(read_config_text(path), path)
     except OSError as error:
         return Config(path, unreadable=error)
+
+
+def read_config_text(path: str) -> str:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(_LARGEST_FILE + 1)
+    if len(text) > _LARGEST_FILE:
+        raise OSError(0, "it is over the limit of 1 megabyte for a configuration")
+    if text.count("\0") > len(text) // 4:
+        raise OSError(0, "it is not plain text; save it as utf-8")
+    return text
+
+
+def in_file(problems: list[Problem], path: str) -> list[Problem]:
+    """The first problems of a file, each with its path."""
+    more = len(problems) - _MOST_PROBLEMS
+    shown = [*problems[:_MOST_PROBLEMS], Problem(f"it has {more} more faults")] if more > 0 else problems
+    return [Problem(f"{path}: {problem.cause}", problem.outcome) for problem in shown]
 
 
 def read_settings(text: str, problems: list[Problem]) -> Iterator[tuple[str, str, str]]:
@@ -176,7 +191,8 @@ def parse_config(text: str, path: str) -> Config:
     for section, key, value in read_settings(text, problems):
         convert = _KEYS.get(section, {}).get(key)
         if convert is None:
-            problems.append(Problem(_unknown(section, key)))
+            # Looking for a near miss is slow, and only the first problems are shown.
+            problems.append(Problem(_unknown(section, key) if len(problems) < _MOST_PROBLEMS else ""))
         elif value:
             try:
                 found[section][key] = convert(value)
@@ -189,7 +205,7 @@ def parse_config(text: str, path: str) -> Config:
         cluster=found["CLUSTER"].get("name"),
         slurm_bin=found["CLUSTER"].get("slurm_bin"),
         database=DatabaseConfig(**found["DATABASE"]) if found["DATABASE"] else None,
-        problems=tuple(problem.in_file(path) for problem in problems),
+        problems=tuple(in_file(problems, path)),
         **found["NODE"],
         **found["COMMENT"],
     )

@@ -17,6 +17,7 @@ class Code(Enum):
     TIMEOUT = "timeout"
     NOT_INSTALLED = "not_installed"  # a program
     UNKNOWN_TO_SLURM = "unknown_to_slurm"  # a job or a node
+    TOO_WIDE = "too_wide"  # a window of time, for slurmdbd
     NO_DRIVER = "no_driver"
     GPU_LOST = "gpu_lost"  # it has fallen off the bus, or needs a reset
     UNSUPPORTED = "unsupported"  # by this GPU or its driver

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
-from gpu_accounting.config import Problem, read_settings, yes_or_no
+from gpu_accounting.config import Problem, in_file, read_config_text, read_settings, yes_or_no
+from gpu_accounting.errors import FormatError
 
 SITE_CONFIG_NAME = "gpu-report.conf"
 FINDINGS = (
@@ -45,8 +47,33 @@ class Thresholds(NamedTuple):
 
 
 @dataclass
+class Rates:
+    """The price of a GPU-hour, by GRES type or "default". A dated section changes only what it names."""
+
+    sections: dict[int, dict[str, float]] = field(default_factory=dict)  # by the moment at which they begin
+
+    def __bool__(self) -> bool:
+        return bool(self.sections)
+
+    @property
+    def changes(self) -> tuple[int, ...]:
+        return tuple(sorted(self.sections.keys() - {0}))
+
+    @property
+    def has_types(self) -> bool:
+        return any(key != "default" for section in self.sections.values() for key in section)
+
+    def at(self, moment: float | None) -> dict[str, float]:
+        """The rates in force. Where they have changed, none is known for a run without a date."""
+        if moment is None and self.changes:
+            return {}
+        begun = [start for start in sorted(self.sections) if start <= (moment or 0)]
+        return {key: rate for start in begun for key, rate in self.sections[start].items()}
+
+
+@dataclass
 class Site:
-    rates: dict[str, float] = field(default_factory=dict)  # for a GPU-hour, by GRES type or "default"
+    rates: Rates = field(default_factory=Rates)
     sizes_gib: dict[str, float] = field(default_factory=dict)
     thresholds: Thresholds = field(default_factory=Thresholds)
     help: dict[str, str] = field(default_factory=dict)
@@ -65,11 +92,10 @@ def load_site(beside: str, slurm_conf: str) -> Site:
     if path is None:
         return Site()
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            site = parse_site(file.read())
+        site = parse_site(read_config_text(path))
     except OSError as error:
         site = Site(problems=[Problem(f"cannot read it: {error.strerror}", "the defaults are used")])
-    site.problems = [problem.in_file(path) for problem in site.problems]
+    site.problems = in_file(site.problems, path)
     return site
 
 
@@ -81,6 +107,8 @@ def parse_site(text: str) -> Site:
                 _set(site, section, key, value)
         except KeyError:
             site.problems.append(Problem(f"[{section}] {key} is not a known key"))
+        except FormatError as error:
+            site.problems.append(Problem(error.cause, f"{key} is ignored"))
         except ValueError:
             wanted = "yes or no" if section == "HISTORY" else "a number such as 2.5"
             site.problems.append(Problem(f"[{section}] {key} = {value!r} is not {wanted}", "it is ignored"))
@@ -92,11 +120,25 @@ def _number(value: str) -> float:
     return float(match[1] if match else "")
 
 
+def _before_comment(value: str) -> str:
+    return re.split(r"\s+[;#]", value)[0]
+
+
+def _first_moment(section: str) -> int:
+    """When the rates of [RATES] or [RATES 2027-01-01] begin, in this host's time zone."""
+    day = section.removeprefix("RATES").strip()
+    try:
+        return int(datetime.strptime(day, "%Y-%m-%d").timestamp()) if day else 0
+    except ValueError:
+        raise FormatError(f"[{section}] is not a section like [RATES 2027-01-01]") from None
+
+
 def _set(site: Site, section: str, key: str, value: str) -> None:
     if (section, key) == ("RATES", "currency"):
-        site.currency = value
-    elif section == "RATES":
-        site.rates[key] = _number(value)
+        site.currency = _before_comment(value)
+    elif section.startswith("RATES") and key != "currency":
+        start, rate = _first_moment(section), _number(value)
+        site.rates.sections.setdefault(start, {})[key] = rate
     elif section == "GPUS":
         site.sizes_gib[key] = _number(value)
     elif (section, key) == ("ENERGY", "co2_grams_per_kwh"):
@@ -106,8 +148,8 @@ def _set(site: Site, section: str, key: str, value: str) -> None:
     elif section == "HELP" and key in FINDINGS:
         site.help[key] = value
     elif (section, key) == ("HISTORY", "empty_means_idle"):
-        site.empty_means_idle = yes_or_no(re.split(r"\s+[;#]", value)[0])
+        site.empty_means_idle = yes_or_no(_before_comment(value))
     elif section == "MAIL" and key in ("from", "domain"):
-        setattr(site, f"mail_{key}", value)
+        setattr(site, f"mail_{key}", _before_comment(value))
     else:
         raise KeyError(key)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 import time
+from array import array
 from collections.abc import Callable, Sequence
 
 UNKNOWN = "unknown"
 HOUR_MS = 3_600_000
-_KWH_JOULES = 3_600_000
+KWH_JOULES = 3_600_000
 SPARKS = "_▁▂▃▄▅▆▇█"
 ASCII_SPARKS = str.maketrans(SPARKS, "_.:-=+*%#")
 _BAR_CELLS, _SPARK_CELLS = 10, 24
@@ -24,7 +26,7 @@ def noun(number: float, singular: str) -> str:
 
 
 def count(number: float, singular: str) -> str:
-    return f"{number:g} {noun(number, singular)}"
+    return f"{number:,.12g} {noun(number, singular)}"
 
 
 def percent(value: float | None) -> str:
@@ -57,6 +59,11 @@ def model(name: str) -> str:
     return name.removeprefix("NVIDIA ")
 
 
+def model_without_brand(name: str) -> str:
+    """For a narrow column."""
+    return re.sub(r"(?:^|(?<=,))(?:(?:NVIDIA|Tesla|GeForce|Quadro) )+", "", name)
+
+
 def _gib(mib: int) -> str:
     return "0" if not mib else "<0.1" if mib < 52 else f"{mib / 1024:.1f}"
 
@@ -69,18 +76,36 @@ def memory(peak_mib: int | None, upper_mib: int | None = None, total_mib: int | 
     return f"{span}{total} GiB"
 
 
-def energy(joules: int | None) -> str:
+def energy(joules: int | None, largest: int | None = None) -> str:
+    """In the unit that suits the `largest` of its column."""
     if joules is None:
         return UNKNOWN
-    if joules < 3600:
+    largest = max(joules, largest or 0)
+    if largest < 3600:
         return f"{joules} J"
-    return f"{joules / 3600:.0f} Wh" if joules < 3_598_200 else f"{joules / _KWH_JOULES:.1f} kWh"
+    if largest < 10 * KWH_JOULES:
+        return "<1 Wh" if 0 < joules < 1800 else f"{joules / 3600:,.0f} Wh"
+    return "<0.1 kWh" if 0 < joules < KWH_JOULES / 20 else f"{joules / KWH_JOULES:,.1f} kWh"
+
+
+def rounded_to_add_up(parts: Sequence[float], digits: int) -> list[float]:
+    """Round each part up or down, so that together they make their rounded sum. The nearest go up first."""
+    scale = 10**digits
+    rounded = array("d", (math.floor(round(part * scale, 6)) for part in parts))
+    lacking = round(round(math.fsum(parts), digits) * scale - math.fsum(rounded))
+    remainders = array("d", (part * scale - low for part, low in zip(parts, rounded)))
+    least = sorted(remainders)[-lacking] if lacking > 0 else math.inf
+    ties = lacking - sum(remainder > least for remainder in remainders)
+    for place, remainder in enumerate(remainders):
+        if remainder > least or (remainder == least and (ties := ties - 1) >= 0):
+            rounded[place] += 1
+    return [value / scale for value in rounded]
 
 
 def amount(value: float) -> str:
     if 0 < value < 0.05:
         return "<0.1"
-    return f"{value:,.0f}" if value >= 9999.95 or not value else f"{value:,.1f}"
+    return f"{value:,.1f}" if value else "0"
 
 
 def duration(milliseconds: float) -> str:

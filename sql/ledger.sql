@@ -209,3 +209,26 @@ SELECT run_id, cluster, id_job, job, job_name, `user`, account, `partition`, qos
 FROM gpu_run;
 
 REPLACE INTO gpu_ledger_version (version) VALUES (3);
+
+SET @widen = IF(EXISTS (SELECT 1 FROM information_schema.columns
+    WHERE table_schema = DATABASE() AND table_name = 'gpu_run' AND column_name = 'sole_node'),
+    'DO 0',
+    'ALTER TABLE gpu_run ADD sole_node VARCHAR(128), ADD sole_model VARCHAR(128)');
+
+PREPARE widen FROM @widen;
+
+EXECUTE widen;
+
+UPDATE gpu_run SET
+    sole_node = (SELECT NULLIF(MIN(node), '') FROM gpu_node WHERE gpu_node.run_id = gpu_run.run_id AND node_count = 1),
+    sole_model = (
+        SELECT CASE
+            WHEN COUNT(name) = 0 THEN ''
+            WHEN COUNT(name) = COUNT(*) AND MIN(name) = MAX(name) AND SUM(gpu_device.milligpus) = gpu_run.milligpus
+                THEN MIN(name)
+        END
+        FROM gpu_device WHERE gpu_device.run_id = gpu_run.run_id
+    )
+WHERE sole_node IS NULL AND sole_model IS NULL;
+
+REPLACE INTO gpu_ledger_version (version) VALUES (4);

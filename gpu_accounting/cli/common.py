@@ -6,6 +6,7 @@ import contextlib
 import gc
 import io
 import os
+import shutil
 import signal
 import sys
 import time
@@ -42,8 +43,12 @@ def typed_options() -> dict[str, str]:
     context = click.get_current_context()
     return {
         option.name: max(option.opts, key=lambda spelling: spelling.startswith("--"))
+        if isinstance(option, click.Option)
+        else "a job id"
         for option in context.command.params
-        if option.name and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
+        if option.name
+        and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
+        and context.params.get(option.name) != ()  # an argument counts as typed even where there is none
     }
 
 
@@ -76,14 +81,16 @@ def style() -> Style:
     return Style(
         unicode="utf" in next(filter(None, names.values()), "").lower()
         and "utf" in sys.stdout.encoding.lower(),
+        width=shutil.get_terminal_size().columns if sys.stdout.isatty() else None,
         colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
     )
 
 
 class Progress:
-    """On a terminal, a count of jobs that appears once a read has lasted a while."""
+    """On a terminal, a count that appears once the work has lasted a while."""
 
-    def __init__(self) -> None:
+    def __init__(self, what: str = "jobs read") -> None:
+        self._what = what
         self._count = 0
         self._due = time.monotonic() + _PROGRESS_SECONDS if sys.stderr.isatty() else float("inf")
         self._shown = ""
@@ -92,7 +99,7 @@ class Progress:
         self._count += count
         if time.monotonic() > self._due:
             self._due = time.monotonic() + _PROGRESS_SECONDS / 2
-            self._shown = f"{self._count:,} jobs read"
+            self._shown = f"{self._count:,} {self._what}"
             print(f"\r{self._shown}", end="\r", file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -18,12 +18,18 @@ from gpu_accounting.slurm import hostlist, times
 _Command = Callable[..., int]
 
 
-def _split(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> list[str]:
+def split(values: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(word.strip() for value in values for word in value.split(",") if word.strip()))
 
 
 def list_option(*names: str, metavar: str, help: str) -> Callable[[_Command], _Command]:
-    return click.option(*names, metavar=metavar, multiple=True, callback=_split, help=help)
+    return click.option(
+        *names,
+        metavar=metavar,
+        multiple=True,
+        callback=lambda _context, _option, values: split(values),
+        help=help,
+    )
 
 
 _OPTIONS = [
@@ -31,8 +37,10 @@ _OPTIONS = [
         "-u", "--user", "users", metavar="USERS", help="These users' jobs. [default: yours; for root, all]"
     ),
     click.option("-a", "--allusers", "all_users", is_flag=True, help="Every user's jobs."),
+    click.option("--me", is_flag=True, help="Your own jobs."),
     list_option("-A", "--accounts", "--account", "accounts", metavar="NAMES", help="Jobs of these accounts."),
     list_option("-r", "--partition", "partitions", metavar="NAMES", help="Jobs in these partitions."),
+    list_option("-q", "--qos", metavar="NAMES", help="Jobs with these QOS."),
     list_option(
         "-s", "--state", "states", metavar="STATES", help="Jobs in these states, such as FAILED or CD."
     ),
@@ -40,9 +48,15 @@ _OPTIONS = [
         "-N", "--nodelist", "nodes", metavar="NODES", default="", help="Jobs on any of these, such as n[1-4]."
     ),
     list_option("-M", "--clusters", "clusters", metavar="NAMES", help="Look in these clusters, or in all."),
-    click.option("-S", "--starttime", "start", metavar="TIME", help="As in sacct. [default: now-7days]"),
+    click.option(
+        "-S",
+        "--starttime",
+        "start",
+        metavar="TIME",
+        help="As in sacct, or yesterday, or 2025-03. [default: now-7days]",
+    ),
     click.option("-E", "--endtime", "end", metavar="TIME", help="As in sacct. [default: now]"),
-    list_option("--name", "names", metavar="NAMES", help="Jobs with these names."),
+    list_option("--name", "names", metavar="NAMES", help="Jobs with these names, such as 'train*'."),
     list_option(
         "--gpu-model",
         "models",
@@ -79,6 +93,8 @@ def options(command: _Command) -> _Command:
 class Filters:
     users: list[str]
     all_users: bool
+    me: bool
+    qos: list[str]
     accounts: list[str]
     partitions: list[str]
     states: list[str]
@@ -102,7 +118,9 @@ class Filters:
         except ValueError as error:
             raise UsageError(f"{self.nodes!r} is not a list of nodes", "write one like n1,n[4-7]") from error
         users = self.users
-        if self.all_users:
+        if self.me:
+            users = [*users, str(os.getuid())]
+        elif self.all_users:
             users = []
         elif own_jobs and not users:
             users = [str(os.getuid())]
@@ -113,6 +131,7 @@ class Filters:
             accounts=frozenset(name.lower() for name in self.accounts),
             partitions=frozenset(self.partitions),
             clusters=frozenset(name.lower() for name in self.clusters),
+            qos=frozenset(name.lower() for name in self.qos),
             names=frozenset(self.names),
             nodes=frozenset(nodes),
             states=job_states(self.states),

@@ -61,7 +61,8 @@ def _flush(config: Config, retry: bool) -> None:
     outcomes = []
     failure = None
     for spool in _spools_in_use(config):
-        attempt = Flush(config, spool)
+        progress = common.Progress("records tried")
+        attempt = Flush(config, spool, progress.add)
         try:
             attempt.prepare()
         except SourceError as error:
@@ -69,7 +70,8 @@ def _flush(config: Config, retry: bool) -> None:
             continue
         for entry in spool.entries(ASIDE) if retry else ():
             spool.move(entry, WAITING)
-        outcomes += attempt.everything()
+        with contextlib.closing(progress):
+            outcomes += attempt.everything()
         for warning in attempt.warnings:
             common.warn(warning)
         if attempt.dropped:

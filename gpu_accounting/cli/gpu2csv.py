@@ -25,14 +25,17 @@ COLUMNS = ("pid", "time", "gpuUtilization", "serial", "maxMemoryUsage", "memoryU
 @common.version_option
 def command(startdate: str | None, stdin: bool) -> None:
     """Print a line of CSV for each process that ran on a GPU."""
+    skipped = sacct_text.SkippedLines(common.warn)
     if stdin:
-        found = sacct_text.read(sacct_text.standard_input(), common.warn)
+        found = sacct_text.read(sacct_text.standard_input(), skipped)
     else:
-        start = max(10**6, times.parse(startdate or "today", time.time()))
-        found = sacct.Lines(list(FIELDS), sacct.ask(["-a", f"--starttime=uts{start}"]))
+        now = time.time()
+        found = sacct.Lines(
+            list(FIELDS), sacct.ask_between(["-a"], times.parse(startdate or "today", now), now)
+        )
     output = csv.writer(sys.stdout, lineterminator="\n")
     output.writerow(["user", "jobid", *COLUMNS])
-    for row in sacct_lines.rows(found, common.warn):
+    for row in sacct_lines.rows(found, skipped):
         entries = [
             entry for array in iu.find(admin_comment.foreign_text(row.comment)) for entry in array.entries
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 import click
@@ -24,7 +25,8 @@ def command(days: float, clusters: list[str], config_path: str | None) -> int:
     """Rebuild overwritten comments from the ledger, and enter the jobs that never reported."""
     from gpu_accounting.delivery.repair import repair as repair_all
 
-    done = repair_all(load_config(config_path), days, clusters)
+    with contextlib.closing(common.Progress()) as progress:
+        done = repair_all(load_config(config_path), days, clusters, progress.add)
     for problem in done.problems:
         common.warn(problem)
     for reason, count in done.held.items():

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,13 @@ import click
 from gpu_accounting.cli import common, filters
 from gpu_accounting.cli.filters import list_option
 from gpu_accounting.config import load_config, slurm_conf_path
+from gpu_accounting.errors import UsageError
 from gpu_accounting.model.selection import Selection
 from gpu_accounting.model.sums import GROUP_KEYS, group_by
-from gpu_accounting.report.build import ReportRequest
+from gpu_accounting.report import build, columns
 from gpu_accounting.report.render import output, terminal
+from gpu_accounting.report.render.csv_text import CsvStyle
+from gpu_accounting.report.request import ReportRequest
 from gpu_accounting.report.sources.choice import SOURCE_NAMES, open_source
 from gpu_accounting.report.sources.source import Source, SourceOptions
 from gpu_accounting.site_config import Site, load_site
@@ -25,15 +29,35 @@ from gpu_accounting.slurm import jobids
 from gpu_accounting.slurm.jobids import JobId
 
 # The views of the present, with the options that each takes besides --format and --config.
-_NODES = ("list_nodes", "free", "partitions", "nodes", "clusters", "models")
-_LIVE = ("live", "once", "interval", "jobs")
+_NODES = ("list_nodes", "free", "min_memory", "partitions", "nodes", "clusters", "models")
+_LIVE = ("live", "once", "interval", "jobs", "job_arguments", "me")
+_OUTPUT = ("formats", "as_json", "parsable", "no_header", "dates", "allocations", "config_path")
 
 
 _INTERVAL_SECONDS = 2
+# The sections of --help, by the first option of each.
+_SECTIONS = {
+    "jobs": "Which jobs",
+    "group_by": "What to show",
+    "live": "Now",
+    "formats": "Output",
+    "source": "Other options",
+}
+_EPILOG = """\b
+Examples:
+  gpu-report 1234                          one job's GPUs, and what to change
+  gpu-report -S yesterday --name 'train*'  some of your jobs
+  gpu-report -a --below 10 --top 20        the most idle jobs
+  gpu-report -a -S 2025-03 -E 2025-04 --group-by account
+  gpu-report --free --min-memory 40G       where a large GPU is free
+
+Lists take commas. Exit status: 0 reported, 1 nothing to report, 2 usage, 3 the source failed.
+"""
 
 
 @dataclass(frozen=True)
 class ReportOptions(filters.Filters):
+    job_arguments: tuple[str, ...]
     jobs: tuple[str, ...]
     group_by: list[str]
     columns: list[str]
@@ -48,16 +72,63 @@ class ReportOptions(filters.Filters):
     list_nodes: bool
     free: bool
     serve_readings: bool
-    form: str
+    min_memory: str | None
+    formats: tuple[str, ...]
+    as_json: bool
+    parsable: bool
+    no_header: bool
+    dates: bool
+    allocations: bool
     source: str
     config_path: str | None
 
+    @property
+    def id_texts(self) -> tuple[str, ...]:
+        return self.jobs + self.job_arguments
 
-@click.command(
-    "gpu-report",
-    context_settings=common.SETTINGS,
-    epilog="Lists take commas. Exit status: 0 reported, 1 nothing to report, 2 usage, 3 the source failed.",
-)
+    @property
+    def form(self) -> str:
+        forms = [word for word in self.formats if word in output.FORMATS][-1:]
+        if self.as_json:
+            forms.append("json")
+        if self.parsable:
+            forms.append("csv")
+        if len(set(forms)) > 1:
+            raise click.UsageError("give only one of --format FORMAT, --json and -P")
+        return forms[0] if forms else "table"
+
+    @property
+    def fields(self) -> list[str]:
+        """The columns of -o and, as in sacct, of --format."""
+        fields = filters.split(word for word in self.formats if word not in output.FORMATS)
+        try:
+            columns.choice({**columns.JOB, **columns.GROUP}, fields)
+        except UsageError as error:
+            formats = ", ".join(output.FORMATS)
+            raise click.UsageError(
+                f"--format takes one of {formats}, or columns, and {error.cause}"
+            ) from error
+        return self.columns + fields
+
+    @property
+    def csv_style(self) -> CsvStyle:
+        return CsvStyle(self.parsable, not self.no_header, self.dates)
+
+
+class _InSections(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        title, sections = "", defaultdict(list)
+        for option in self.get_params(ctx):
+            title = _SECTIONS.get(option.name or "", title)
+            if isinstance(option, click.Option) and (record := option.get_help_record(ctx)):
+                sections[title].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+@click.command("gpu-report", cls=_InSections, context_settings=common.SETTINGS, epilog=_EPILOG)
+@click.argument("job_arguments", metavar="[IDS]...", nargs=-1)
 @click.option(
     "-j",
     "--job",
@@ -70,7 +141,11 @@ class ReportOptions(filters.Filters):
 @filters.options
 @list_option("--group-by", metavar="KEYS", help=f"Sum by {', '.join(GROUP_KEYS)}.")
 @list_option(
-    "-o", "--columns", "columns", metavar="COLUMNS", help="Show these columns. A wrong name lists them all."
+    "-o",
+    "--columns",
+    "columns",
+    metavar="COLUMNS",
+    help="Show these columns; +cost adds one. A wrong name lists them all.",
 )
 @list_option(
     "--sort", metavar="COLUMNS", help="Figures largest first, text from A; +COLUMN rises and -COLUMN falls."
@@ -89,7 +164,7 @@ class ReportOptions(filters.Filters):
 @click.option(
     "--live",
     is_flag=True,
-    help="Show GPUs as top would: those of --job, of the job you are in, or of this node.",
+    help="Show GPUs as top would: of --job, of the job you are in, of this GPU node, or else of your jobs.",
 )
 @click.option("--once", is_flag=True, help="With --live, print one frame.")
 @click.option(
@@ -97,8 +172,27 @@ class ReportOptions(filters.Filters):
 )
 @click.option("--nodes", "list_nodes", is_flag=True, help="Count each node's allocated and free GPUs.")
 @click.option("--free", is_flag=True, help="As --nodes, but only those that could take a GPU job now.")
+@click.option(
+    "--min-memory",
+    metavar="SIZE",
+    help="With --free or --nodes, only GPUs with this much memory, such as 40G.",
+)
 @click.option("--serve-readings", is_flag=True, hidden=True)  # what --live runs on a job's nodes
-@click.option("--format", "form", type=click.Choice(output.FORMATS), default="table", show_default=True)
+@click.option(
+    "--format",
+    "formats",
+    metavar="FORMAT",
+    multiple=True,
+    shell_complete=lambda _context, _option, typed: [
+        form for form in output.FORMATS if form.startswith(typed)
+    ],
+    help=f"One of {', '.join(output.FORMATS)}; or columns, as in sacct. [default: table]",
+)
+@click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
+@click.option("-P", "--parsable2", "parsable", is_flag=True, help="As CSV, but with | between the columns.")
+@click.option("-n", "--noheader", "no_header", is_flag=True, help="Only the rows of a table, or of CSV.")
+@click.option("--dates", is_flag=True, help="In CSV, write times that a spreadsheet reads as dates.")
+@click.option("-X", "--allocations", is_flag=True, help="Changes nothing: steps are never listed.")
 @click.option(
     "--source",
     type=click.Choice(SOURCE_NAMES),
@@ -115,14 +209,14 @@ def command(**values: Any) -> int:
         from gpu_accounting.node import live_agent
 
         live_agent.serve(os.environ.get("SLURMD_NODENAME", ""))
-    ids = jobids.parse(options.jobs) if options.jobs else []
+    ids = jobids.parse(options.id_texts) if options.id_texts else []
     _check(options)
-    if options.list_nodes or options.free:
-        return _nodes(options)
     config = load_config(options.config_path)
     site = load_site(config.path, slurm_conf_path(os.environ))
     for problem in site.problems:
         common.warn(problem)
+    if options.list_nodes or options.free:
+        return _nodes(options, site)
     if options.live:
         return _live(options, ids, site)
     source_options = SourceOptions(common.warn, common.counted, site.empty_means_idle)
@@ -144,13 +238,14 @@ def _report(
         site,
         ids,
         grouping=group_by(*(key.lower() for key in options.group_by)),
-        columns=options.columns,
+        columns=options.fields,
         sort=options.sort,
         top=options.top,
         processes=options.processes,
         unfold=options.unfold,
         form=options.form,
         style=common.style(),
+        csv_style=options.csv_style,
     )
     own_ids = _own(ids)
     if own_ids and not options.group_by and selection == Selection() and options.source != "-":
@@ -158,8 +253,12 @@ def _report(
 
         answer = own_job.answer(request, own_ids, source)
     else:
-        answer = request.answer(source)
-    print(answer.output)
+        answer = build.answer(request, source)
+    has_output = False
+    for piece in answer.pieces:
+        has_output = bool(sys.stdout.write(piece)) or has_output
+    if has_output:
+        print()
     for remark in answer.remarks:
         print(terminal.paragraph(remark), file=sys.stderr)
     return 0 if answer.succeeded else 1
@@ -168,16 +267,17 @@ def _report(
 def _digest(directory: str, source: Source, selection: Selection, site: Site) -> int:
     from gpu_accounting.actions import digest
 
-    paths = digest.write(directory, source.runs(selection, group_by("user")), selection, site, common.warn)
+    paths = digest.write(directory, source, selection, site, common.warn)
     print("\n".join(paths) or f"No user has over {site.thresholds.digest_idle_gpu_hours:g} idle GPU-hours.")
     return 0 if paths else 1
 
 
-def _nodes(options: ReportOptions) -> int:
+def _nodes(options: ReportOptions, site: Site) -> int:
     from gpu_accounting.live import free_gpus, screen
 
-    frame = free_gpus.frame(options.selection(), options.free)
-    return 0 if screen.Screen(options.form, common.style()).show([frame]) else 1
+    least_gib = free_gpus.read_size_gib(options.min_memory) if options.min_memory else None
+    frame = free_gpus.frame(options.selection(), options.free, site, least_gib)
+    return 0 if screen.Screen(options.form, common.style(), options.csv_style).show([frame]) else 1
 
 
 def _live(options: ReportOptions, ids: list[JobId], site: Site) -> int:
@@ -187,25 +287,39 @@ def _live(options: ReportOptions, ids: list[JobId], site: Site) -> int:
     redraws = options.form == "table" and sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
     if not ids and (own := find_jobs.own_job_id()):
         ids = [JobId(own)]
+    if not ids and (options.me or not find_jobs.is_on_a_gpu_node()):
+        ids = find_jobs.own_running_jobs(common.warn)
+        if not ids and (options.me or not os.path.exists("/dev/nvidiactl")):
+            print("You have no running job with GPUs. To see where a GPU is free, run gpu-report --free")
+            return 1
     frames = job_view.frames(ids, site, interval, common.warn) if ids else node_view.frames(interval)
     with contextlib.closing(frames):
-        return 0 if screen.Screen(options.form, common.style(), options.once, redraws).show(frames) else 1
+        shown = screen.Screen(options.form, common.style(), options.csv_style, options.once, redraws)
+        return 0 if shown.show(frames) else 1
 
 
 def _check(options: ReportOptions) -> None:
     typed = common.typed_options()
     for view, allowed in (("live", _LIVE), ("list_nodes", _NODES), ("free", _NODES)):
         if view in typed:
-            common.allow_only([*allowed, "form", "config_path"], typed[view])
+            common.allow_only([*allowed, *_OUTPUT], typed[view])
     if not options.live and (options.once or options.interval):
         raise click.UsageError(f"{typed.get('once') or typed['interval']} goes with --live")
     if options.live and options.form == "html" and not options.once:
         raise click.UsageError("--format html holds one frame, so add --once")
+    if options.fields and (options.live or options.list_nodes or options.free):
+        raise click.UsageError(f"here --format takes one of {', '.join(output.FORMATS)}")
+    if options.min_memory and not (options.list_nodes or options.free):
+        raise click.UsageError("--min-memory goes with --free or --nodes")
+    if options.no_header and options.form not in ("table", "csv"):
+        raise click.UsageError("-n goes with a table, CSV or -P")
+    if options.dates and options.form != "csv":
+        raise click.UsageError("--dates goes with --format csv or -P")
     if options.interval and math.isnan(options.interval):
         raise click.UsageError("--interval takes a number of seconds")
-    if options.processes and (not options.jobs or options.group_by):
+    if options.processes and (not options.id_texts or options.group_by):
         raise click.UsageError("--processes goes with --job, and not with --group-by")
-    if options.digest and (options.jobs or options.group_by):
+    if options.digest and (options.id_texts or options.group_by):
         raise click.UsageError("--digest does not go with --job or --group-by")
 
 

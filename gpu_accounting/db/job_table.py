@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import pwd
 import re
 import time
@@ -79,8 +80,8 @@ def clusters(database: Database) -> list[str]:
 
 
 def batches(numbers: Iterable[int]) -> Iterator[list[int]]:
-    ordered = sorted(set(numbers))
-    return (ordered[first : first + _BATCH] for first in range(0, len(ordered), _BATCH))
+    ordered = (number for number, _ in itertools.groupby(sorted(numbers)))  # a set takes thrice the memory
+    return iter(lambda: list(itertools.islice(ordered, _BATCH)), [])
 
 
 class JobTable:
@@ -163,7 +164,7 @@ class JobTable:
         return None if rows is None else {row.id: row.name for row in rows}
 
     @cached_property
-    def _qos_names(self) -> dict[int, str]:
+    def qos_names(self) -> dict[int, str]:
         rows = self._database.optional(sa.select(_table("qos_table", "id", "name")))
         return {row.id: row.name for row in rows or ()}
 
@@ -212,7 +213,7 @@ class JobTable:
             user=user,
             account=row.account or "",
             partition=row.partition or "",
-            qos=self._qos_names.get(row.id_qos, ""),
+            qos=self.qos_names.get(row.id_qos, ""),
             cpus=tres.get(_CPU_TRES, 0),
             array_job=row.id_array_job if row.id_array_job and tasks else None,
             array_tasks=tasks,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from gpu_accounting.model.readings import Identity, Process
 from gpu_accounting.model.usage import Detail, GpuUsage, Usage
 from gpu_accounting.slurm.runs import Row, Run
 
-_LARGEST = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
+_LARGEST: dict[type, int] = {sa.SmallInteger: 2**15 - 1, sa.Integer: 2**31 - 1, sa.BigInteger: 2**63 - 1}
 
 
 class LedgerRun(NamedTuple):
@@ -55,7 +56,7 @@ _SLURM_ROW = JsonObject(
     optional("dated", ANYTHING, True),
     optional("timed", ANYTHING, True),
     whole=True,
-    unstored=["comment", "suspended_so_far"],
+    unstored=["comment", "suspended_so_far", "has_local_times"],
 )
 # The column of each field. A ledger that has not been migrated lacks the later columns.
 _IDENTITY_COLUMNS = {
@@ -103,20 +104,25 @@ def read_totals(row: sa.Row[Any]) -> Totals:
 
 def fitted(table: sa.Table, values: dict[str, Any]) -> dict[str, Any]:
     """The values that the table has columns for. One that does not fit must not cost the record."""
-    return {
-        column.name: _fit(column, values.get(column.name))
-        for column in table.columns
-        if column.name in values or column.nullable
-    }
+    found: dict[str, Any] = {}
+    for name, is_nullable, most in _limits(table):
+        value = values.get(name)
+        if isinstance(value, str):
+            value = (value if value.isascii() else value.encode(errors="replace").decode())[:most]
+        elif value is not None and most is not None:
+            value = int(value) if value <= most else None if is_nullable else most
+        if is_nullable or name in values:
+            found[name] = value
+    return found
 
 
-def _fit(column: sa.ColumnElement[Any], value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()[: getattr(column.type, "length", None)]
-    if value is None or isinstance(column.type, sa.Float):
-        return value
-    largest = _LARGEST[type(column.type)]  # type: ignore[index]
-    return int(value) if value <= largest else None if getattr(column, "nullable", False) else largest
+@cache
+def _limits(table: sa.Table) -> list[tuple[str, bool, int | None]]:
+    """Each column's name, whether it takes NULL, and its longest text or largest whole number."""
+    return [
+        (one.name, bool(one.nullable), _LARGEST.get(type(one.type), getattr(one.type, "length", None)))
+        for one in table.columns
+    ]
 
 
 def write_rows(run: Run) -> str:

@@ -13,12 +13,14 @@ from gpu_accounting.db.job_table import batches
 from gpu_accounting.db.schema import runs
 from gpu_accounting.formats import upgrade
 from gpu_accounting.model import notes
+from gpu_accounting.model.kinds import GpuKind, of_type
 from gpu_accounting.model.metrics import LISTED, SUM, Totals
 from gpu_accounting.model.selection import Selection
-from gpu_accounting.model.sums import Grouping, Sum
+from gpu_accounting.model.sums import GROUP_PLACES, Grouping, Sum
 from gpu_accounting.slurm import times
 
 _SHORT_KEY, _LONG_KEY = 100, 4000
+_UNSURE = 2000  # room for runs that must be read in any case, so that one scan is usually enough
 _run = runs.c
 
 # As upgrade.may_change.
@@ -33,15 +35,62 @@ _STEADY = sa.and_(
     sa.func.coalesce(_run.gpu_ms * 1000 == _run.milligpus * _run.elapsed_ms, False), ~_MAY_CHANGE
 )
 _UNEVEN_NOTES = (notes.MISSING_NODES, notes.SHARED)
-# These runs can be summed: they hold their GPUs evenly from start to end, at one rate, and no other tool has
-# figures to add to them.
-_EVEN = sa.and_(
-    _STEADY, _run.gpu_types.not_like("%,%"), *(_run.notes.not_like(f"%{note}%") for note in _UNEVEN_NOTES)
-)
+_COLUMNS = {"name": "job_name", "node": "sole_node", "model": "sole_model"}
 
 
 def _column(field: str) -> sa.ColumnElement[Any]:
-    return runs.c["job_name" if field == "name" else field]
+    return runs.c[_COLUMNS.get(field, field)]
+
+
+def _is_placed(grouping: Grouping) -> sa.ColumnElement[bool]:
+    """Whether a run's own row has all that the grouping needs to know of its nodes and models."""
+    needs: list[sa.ColumnElement[bool]] = [
+        _column(field).is_not(None) for field in GROUP_PLACES if field in grouping.keys
+    ]
+    if grouping.prices_models:
+        needs.append(sa.or_(_run.gpu_types != "", _run.sole_model.is_not(None)))
+    return sa.and_(sa.true(), *needs)
+
+
+def _is_even(grouping: Grouping) -> sa.ColumnElement[bool]:
+    """Whether a run can be summed. `_is_uneven` must agree.
+
+    It holds its GPUs evenly from start to end, they are of one kind, and no other tool has figures to add.
+    """
+    return sa.and_(
+        _STEADY,
+        _is_placed(grouping),
+        _run.gpu_types.not_like("%,%"),
+        *(_run.notes.not_like(f"%{note}%") for note in _UNEVEN_NOTES),
+        sa.or_(_run.gpu_types != "", _run.notes.not_like(f"%{notes.MIG}%")),
+    )
+
+
+def _is_uneven(gpu_types: str, codes: str) -> bool:
+    return (
+        "," in gpu_types
+        or any(note in codes for note in _UNEVEN_NOTES)
+        or (not gpu_types and notes.MIG in codes)
+    )
+
+
+def _model(grouping: Grouping) -> sa.ColumnElement[Any]:
+    return sa.func.coalesce(_run.sole_model, "") if grouping.needs_models else sa.literal_column("''")
+
+
+def _sum(
+    row: sa.Row[Any], span: tuple[float, float], words: Sequence[str], grouping: Grouping, jobs: int = 1
+) -> Sum:
+    """`words` are the GRES type, the notes, the model, and the values of the grouping's fields."""
+    gpu_type, codes, model, *values = words
+    kind = of_type(gpu_type) if gpu_type else GpuKind(model=model)
+    named = (
+        value or gpu_type if field == "model" else value for field, value in zip(grouping.fields, values)
+    )
+    stored = {metric.field: getattr(row, metric.column) for metric in LISTED}
+    known: dict[str, Any] = {field: int(value) for field, value in stored.items() if value is not None}
+    totals = Totals(notes=ledger_rows.read_notes(codes), **known)
+    return Sum(tuple(named), *span, ((kind, 1.0),), totals, row.reported_gpu_ms or 0, jobs)
 
 
 def selected(selection: Selection) -> sa.ColumnElement[bool]:
@@ -53,50 +102,107 @@ def selected(selection: Selection) -> sa.ColumnElement[bool]:
     return sa.and_(*window, *(_column(field).in_(values) for field, values in selection.by_column.items()))
 
 
-def sums(database: Database, cluster: str, selection: Selection, grouping: Grouping) -> Iterator[Sum | int]:
-    """The sums of the selected runs, and the job ids of those that have to be read whole."""
+def _chosen(cluster: str, selection: Selection) -> sa.ColumnElement[bool]:
     exact = [
         sa.cast(_column(field), sa.LargeBinary).in_([value.encode() for value in values])
         for field, values in selection.by_column.items()
     ]
-    chosen = sa.and_(_run.cluster == cluster, selected(selection), *exact)
-    # The database adds up the runs that lie within the window, and within one day, week or month.
+    return sa.and_(_run.cluster == cluster, selected(selection), *exact)
+
+
+def sums(database: Database, cluster: str, selection: Selection, grouping: Grouping) -> Iterator[Sum | int]:
+    """The sums of the selected runs, and the job ids of those that have to be read whole."""
+    chosen = _chosen(cluster, selection)
+    # The database adds up the runs that lie within the window, and between two of these starts.
     within = [_run.time_start >= selection.start, _run.time_end <= selection.end]
-    starts = [selection.start]
+    edges = {*grouping.cuts, *(_edges(database, selection, grouping.period) if grouping.period else ())}
+    starts = [selection.start, *sorted(edge for edge in edges if edge > selection.start)]
     bucket: sa.ColumnElement[Any] = sa.literal_column("1")
-    if grouping.period:
-        starts += _edges(database, selection, grouping.period)
+    if len(starts) > 1:
         numbers = [sa.literal_column(str(int(start)), sa.Integer) for start in starts]
         bucket = sa.func.interval(_run.time_start, *numbers)
         within.append(
             bucket == sa.func.interval(sa.func.greatest(_run.time_start, _run.time_end - 1), *numbers)
         )
-    key = [sa.case((sa.and_(*within, _STEADY), bucket), else_=0), _run.gpu_types, _run.notes]
-    key += map(_column, grouping.fields)
+    # A job's name can hold the separator, so it stands last.
+    fields = sorted(grouping.fields, key=lambda field: field == "name")
+    key = [sa.case((sa.and_(*within, _STEADY, _is_placed(grouping)), bucket), else_=0)]
+    words = [
+        _run.gpu_types,
+        _run.notes,
+        _model(grouping),
+        *(sa.func.coalesce(_column(one), "") for one in fields),
+    ]
     any_left_out = False
-    for row in _grouped(database, chosen, key):
-        number, kind, codes, *values = bytes(row.name).decode().split("\n", len(key) - 1)
-        if not int(number) or "," in kind or any(note in codes for note in _UNEVEN_NOTES):
+    for row in _grouped(database, chosen, [*key, *words]):
+        number, gpu_types, codes, model, *values = bytes(row.name).decode().split("\n", len(words))
+        if not int(number) or _is_uneven(gpu_types, codes):
             any_left_out = True
         else:
             start = starts[int(number) - 1]
-            yield Sum(tuple(values), start, start, ((kind, 1),), *_figures(row, codes), row.jobs)
+            values = [values[fields.index(field)] for field in grouping.fields]
+            yield _sum(row, (start, start), [gpu_types, codes, model, *values], grouping, row.jobs)
     if any_left_out:
-        yield from _one_by_one(database, sa.and_(chosen, ~sa.and_(*within, _EVEN)), grouping)
+        yield from _one_by_one(database, sa.and_(chosen, ~sa.and_(*within, _is_even(grouping))), grouping)
 
 
-def summed_among(database: Database, cluster: str, job_ids: Iterable[int]) -> set[tuple[int, float]]:
+def summed_among(
+    database: Database, cluster: str, job_ids: Iterable[int], grouping: Grouping
+) -> set[tuple[int, float]]:
     """The keys of those runs of these jobs that `sums` has counted."""
-    query = sa.select(_run.id_job, _run.time_submit).where(_run.cluster == cluster, _EVEN)
+    query = sa.select(_run.id_job, _run.time_submit).where(_run.cluster == cluster, _is_even(grouping))
     found = (database.execute(query.where(_run.id_job.in_(batch))) for batch in batches(job_ids))
     return {(row.id_job, row.time_submit) for rows in found for row in rows}
+
+
+def idlest(database: Database, cluster: str, selection: Selection, most: int) -> list[int]:
+    """The ids of the runs with the most idle time, and of all tasks of the arrays with the most.
+
+    Runs whose stored figures may not be their last word are always among them.
+    """
+    chosen, idle_ms = _chosen(cluster, selection), _run.measured_ms - _run.busy_ms
+    is_sure = sa.and_(~_MAY_CHANGE, _run.notes.not_like(f"%{notes.MISSING_NODES}%"))
+    order = [idle_ms.desc(), _run.time_start]
+    ranked = _scan(_run.id_job, _run.job, is_sure.label("is_sure")).where(chosen)
+    rows = list(database.execute(ranked.order_by(is_sure, *order).limit(most + _UNSURE)))
+    sure = [row for row in rows if row.is_sure][:most]
+    unsure = [row for row in rows if not row.is_sure]
+    if len(unsure) > _UNSURE:
+        unsure = list(database.execute(ranked.where(~is_sure)))
+        sure = list(database.execute(ranked.where(is_sure).order_by(*order).limit(most)))
+    if any("_" in row.job for row in sure):  # folded into one line, these tasks make room for other jobs
+        others = ranked.where(is_sure, sa.func.instr(_run.job, "_") == 0)
+        sure += database.execute(others.order_by(*order).limit(most))
+    ids = [row.id_job for row in sure + unsure]
+    return ids + _tasks(database, cluster, selection, most, ids)
+
+
+def _tasks(
+    database: Database, cluster: str, selection: Selection, most: int, ids: Sequence[int]
+) -> list[int]:
+    """The tasks of the arrays with the most idle time, and of those that these jobs belong to."""
+    arrays = sa.select(_run.id_parent).where(_run.cluster == cluster, _run.id_parent.is_not(None))
+    ranked = arrays.where(_chosen(cluster, selection), _run.job.not_like("%+%")).group_by(_run.id_parent)
+    ranked = ranked.order_by(
+        sa.func.sum(_run.measured_ms - _run.busy_ms).desc(), sa.func.min(_run.time_start)
+    )
+    parents = set(database.execute(ranked.limit(most)).scalars())
+    for batch in batches(ids):
+        parents.update(database.execute(arrays.where(_run.id_job.in_(batch))).scalars())
+    tasks = sa.select(_run.id_job).where(_run.cluster == cluster)
+    return [
+        one
+        for batch in batches(parents)
+        for one in database.execute(tasks.where(_run.id_parent.in_(batch))).scalars()
+    ]
 
 
 def _edges(database: Database, selection: Selection, period: str) -> list[int]:
     query = sa.select(sa.func.min(_run.time_end).label("first"), sa.func.max(_run.time_end).label("last"))
     ends = database.execute(query).one()
-    start, end = max(selection.start, (ends.first or 1) - 1), min(selection.end, ends.last or 0)
-    return [edge for edge in times.edges(period, start, end) if edge > selection.start]
+    return times.edges(
+        period, max(selection.start, (ends.first or 1) - 1), min(selection.end, ends.last or 0)
+    )
 
 
 def _grouped(
@@ -124,28 +230,19 @@ def _one_by_one(
     database: Database, chosen: sa.ColumnElement[bool], grouping: Grouping
 ) -> Iterator[Sum | int]:
     """A sum for each run that crosses an edge, and the job id of each that is uneven."""
-    labels = [f"by_{field}" for field in grouping.fields]
+    words = [_run.gpu_types, _run.notes, _model(grouping), *map(_column, grouping.fields)]
     query = _scan(
-        _EVEN.label("even"),
-        *runs.c["id_job", "time_start", "time_end", "gpu_types", "notes", "reported_gpu_ms"],
+        *(word.label(f"word_{place}") for place, word in enumerate(words)),
+        _is_even(grouping).label("even"),
+        *runs.c["id_job", "time_start", "time_end", "reported_gpu_ms"],
         *(runs.c[metric.column] for metric in LISTED),
-        *(_column(field).label(label) for field, label in zip(grouping.fields, labels)),
     )
     for row in database.execute(query.where(chosen)):
-        if row.even:
-            values = tuple(getattr(row, label) for label in labels)
-            yield Sum(values, row.time_start, row.time_end, ((row.gpu_types, 1),), *_figures(row, row.notes))
-        else:
-            yield row.id_job
+        yield (
+            _sum(row, (row.time_start, row.time_end), row[: len(words)], grouping) if row.even else row.id_job
+        )
 
 
 def _scan(*columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
     """Select by a scan. An index that begins with the cluster narrows nothing, and is slower."""
     return sa.select(*columns).with_hint(runs, "IGNORE INDEX (gpu_run_identity, gpu_run_parent)")
-
-
-def _figures(row: sa.Row[Any], codes: str) -> tuple[Totals, float]:
-    """The totals of a row, and its reported milliseconds."""
-    stored = {metric.field: getattr(row, metric.column) for metric in LISTED}
-    known: dict[str, Any] = {field: int(value) for field, value in stored.items() if value is not None}
-    return Totals(notes=ledger_rows.read_notes(codes), **known), row.reported_gpu_ms or 0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -91,10 +92,33 @@ class LedgerWriter(Ledger):
                 return False
             if entry:
                 self._empty(entry.run_id)
-            run_id = self._put_run(entry, run, usage)
+            run_id = self._put_run(entry, run, usage, usage.nodes)
             for node in usage.nodes:
                 self._put_node(run_id, node, LEGACY)
         return True
+
+    def enter_new(self, found: Sequence[tuple[Run, Usage]]) -> None:
+        """Enter many runs of one cluster, each with all of its nodes, in a few statements.
+
+        Raises StatementError, and enters none, if the ledger has one of them.
+        """
+        with self._database.transaction():
+            self._insert(runs, [_run_values(run, usage, _models_of(usage.nodes)) for run, usage in found])
+            query = sa.select(runs.c.id_job, runs.c.time_submit, runs.c.run_id).where(
+                runs.c.cluster == found[0][0].last.cluster,
+                runs.c.id_job.in_({run.key[0] for run, _ in found}),
+            )
+            run_ids = {(row.id_job, row.time_submit): row.run_id for row in self._database.execute(query)}
+            self._insert(
+                sources,
+                [{"run_id": run_ids[run.key], "slurm_rows": ledger_rows.write_rows(run)} for run, _ in found],
+            )
+            self._insert_all(
+                row
+                for run, usage in found
+                for node in usage.nodes
+                for row in _node_rows(run_ids[run.key], node, None if usage.counted else LEGACY)
+            )
 
     def mark_silent(self, run: Run) -> None:
         """Make the nodes that are listed as missing those that still owe the run a record."""
@@ -133,7 +157,7 @@ class LedgerWriter(Ledger):
             self._put_node(entry.run_id, node)
             self._put_run(entry, run, self._summed_again(entry))
         else:
-            self._put_node(self._put_run(entry, run, usage), node)
+            self._put_node(self._put_run(entry, run, usage, [node]), node)
         return True
 
     def _empty(self, run_id: int) -> None:
@@ -155,36 +179,11 @@ class LedgerWriter(Ledger):
             reported=add(map(ledger_rows.read_totals, found)), detail=Detail(max(row.detail for row in found))
         )
 
-    def _put_run(self, entry: LedgerRun | None, run: Run, usage: Usage) -> int:
-        last = run.last
-        kinds = {kind for row in run.rows for kind, count in (row.gres or {}).items() if count}
-        values = {
-            "cluster": last.cluster,
-            "id_job": last.job_id,
-            "time_submit": run.rows[0].submit,
-            "id_parent": last.array_job or last.het_job,
-            "job": last.label,
-            "job_name": last.name,
-            "user": last.user,
-            "account": last.account,
-            "partition": last.partition,
-            "qos": last.qos,
-            "state": last.state,
-            "time_start": run.start,
-            "time_end": run.end,
-            "elapsed_ms": run.elapsed_ms,
-            "node_count": len(run.nodes),
-            "cpus": max(row.cpus for row in run.rows),
-            "gpu_types": ",".join(
-                sorted(kind.removeprefix("gpu:") for kind in kinds if kind.startswith("gpu:"))
-            ),
-            **ledger_rows.write_totals(usage.totals(run)),
-            "reported_milligpus": usage.reported.milligpus,
-            "reported_gpu_ms": usage.reported.gpu_ms,
-            "reported_nodes": f"{usage.counted:x}",
-            "saw_allocation": usage.saw_allocation,
-            "detail": usage.detail,
-        }
+    def _put_run(
+        self, entry: LedgerRun | None, run: Run, usage: Usage, added: Sequence[NodeUsage] = ()
+    ) -> int:
+        """Write a run's own row. The `added` nodes have no rows yet."""
+        values = _run_values(run, usage, self._models(entry, run, usage, added))
         source = {"slurm_rows": ledger_rows.write_rows(run)}
         if not entry:
             run_id = int(self._database.execute(runs.insert(), [ledger_rows.fitted(runs, values)]).lastrowid)
@@ -197,22 +196,30 @@ class LedgerWriter(Ledger):
             self._database.execute(sources.update().where(sources.c.run_id == entry.run_id), [source])
         return entry.run_id
 
+    def _models(
+        self, entry: LedgerRun | None, run: Run, usage: Usage, added: Sequence[NodeUsage]
+    ) -> Counter[str | None] | None:
+        """Count the run's recorded models. That reads all its GPUs, so it waits for the last node."""
+        if entry and usage.silent_nodes(run) and usage.counted:
+            return None
+        models = _models_of(added)
+        if entry:
+            query = sa.select(devices.c.name, sa.func.sum(devices.c.milligpus).label("milligpus")).group_by(
+                devices.c.name
+            )
+            for row in self._database.execute(query.where(devices.c.run_id == entry.run_id)):
+                models[row.name] += int(row.milligpus or 0)
+        return models
+
     def _put_node(self, run_id: int, node: NodeUsage, kind: str | None = None) -> None:
-        kind = kind or (NODE_LOST if node.is_lost else FINAL)
-        key = {"run_id": run_id, "node": node.node}
-        facts = {"kind": kind, "epilog_ms": node.epilog_ms, "detail": _detail(node)}
-        self._insert(nodes, [{**key, **facts, **ledger_rows.write_totals(node.totals)}])
-        gpus: list[dict[str, Any]] = []
-        listed: list[dict[str, Any]] = []
-        for place, gpu in enumerate(node.gpus):
-            gpu_key = {**key, "place": place}
-            gpus.append({**gpu_key, **ledger_rows.write_gpu(gpu)})
-            listed += [
-                {**gpu_key, "ordinal": ordinal, **ledger_rows.write_process(process)}
-                for ordinal, process in enumerate(gpu.processes or ())
-            ]
-        self._insert(devices, gpus)
-        self._insert(processes, listed)
+        self._insert_all(_node_rows(run_id, node, kind))
+
+    def _insert_all(self, rows: Iterable[tuple[sa.Table, dict[str, Any]]]) -> None:
+        by_table = defaultdict(list)
+        for table, values in rows:
+            by_table[table].append(values)
+        for table, listed in by_table.items():
+            self._insert(table, listed)
 
     def _insert(self, table: sa.Table, values: Sequence[dict[str, Any]]) -> None:
         for first in range(0, len(values), _INSERT_ROWS):
@@ -221,6 +228,64 @@ class LedgerWriter(Ledger):
 
     def _delete(self, table: sa.Table, run_id: int, node: str) -> None:
         self._database.execute(table.delete().where(table.c.run_id == run_id, table.c.node == node))
+
+
+def _run_values(run: Run, usage: Usage, models: Mapping[str | None, int] | None) -> dict[str, Any]:
+    """`models` has the thousandths of a GPU of each recorded model. None: they were not counted."""
+    last = run.last
+    kinds = {kind for row in run.rows for kind, count in (row.gres or {}).items() if count}
+    totals = usage.totals(run)
+    return {
+        "cluster": last.cluster,
+        "id_job": last.job_id,
+        "time_submit": run.rows[0].submit,
+        "id_parent": last.array_job or last.het_job,
+        "job": last.label,
+        "job_name": last.name,
+        "user": last.user,
+        "account": last.account,
+        "partition": last.partition,
+        "qos": last.qos,
+        "state": last.state,
+        "time_start": run.start,
+        "time_end": run.end,
+        "elapsed_ms": run.elapsed_ms,
+        "node_count": len(run.nodes),
+        "cpus": max(row.cpus for row in run.rows),
+        "gpu_types": ",".join(sorted(kind.removeprefix("gpu:") for kind in kinds if kind.startswith("gpu:"))),
+        **ledger_rows.write_totals(totals),
+        "reported_milligpus": usage.reported.milligpus,
+        "reported_gpu_ms": usage.reported.gpu_ms,
+        "reported_nodes": f"{usage.counted:x}",
+        "saw_allocation": usage.saw_allocation,
+        "detail": usage.detail,
+        "sole_node": run.nodes[0] if len(run.nodes) == 1 and all(node.node for node in usage.nodes) else None,
+        "sole_model": None if models is None else _sole_model(models, totals),
+    }
+
+
+def _models_of(found: Iterable[NodeUsage]) -> Counter[str | None]:
+    models: Counter[str | None] = Counter()
+    for gpu in (gpu for node in found for gpu in node.gpus):
+        models[gpu.identity.name] += gpu.totals.milligpus or 0
+    return models
+
+
+def _sole_model(models: Mapping[str | None, int], totals: Totals) -> str | None:
+    if not any(models):
+        return ""
+    model = next(iter(models))
+    return model if len(models) == 1 and models[model] == totals.milligpus else None
+
+
+def _node_rows(run_id: int, node: NodeUsage, kind: str | None) -> Iterator[tuple[sa.Table, dict[str, Any]]]:
+    key = {"run_id": run_id, "node": node.node}
+    facts = {"kind": kind or (NODE_LOST if node.is_lost else FINAL), "epilog_ms": node.epilog_ms}
+    yield nodes, {**key, **facts, "detail": _detail(node), **ledger_rows.write_totals(node.totals)}
+    for place, gpu in enumerate(node.gpus):
+        yield devices, {**key, "place": place, **ledger_rows.write_gpu(gpu)}
+        for ordinal, process in enumerate(gpu.processes or ()):
+            yield processes, {**key, "place": place, "ordinal": ordinal, **ledger_rows.write_process(process)}
 
 
 def _is_unchanged(entry: LedgerRun) -> list[sa.ColumnElement[bool]]:

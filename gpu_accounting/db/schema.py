@@ -76,6 +76,9 @@ runs = _table(
     sa.Column("reported_nodes", _LONG_TEXT, nullable=False),  # the comment's bitmap, in hexadecimal
     sa.Column("saw_allocation", sa.SmallInteger, nullable=False),
     sa.Column("detail", sa.SmallInteger, nullable=False),
+    # NULL unless the run had one node; and unless all its GPUs are of one recorded model, or "" if none is.
+    sa.Column("sole_node", _NAME),
+    sa.Column("sole_model", _NAME),
     sa.UniqueConstraint("cluster", "id_job", "time_submit", name="gpu_run_identity"),
     sa.Index("gpu_run_parent", "cluster", "id_parent"),
     sa.Index("gpu_run_end", "time_end"),

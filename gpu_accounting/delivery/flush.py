@@ -40,8 +40,11 @@ class _Destination(NamedTuple):
 
 
 class Flush:
-    def __init__(self, config: Config, spool: Spool) -> None:
+    def __init__(
+        self, config: Config, spool: Spool, progress: Callable[[int], None] = lambda _: None
+    ) -> None:
         self._config = config
+        self._progress = progress
         self._spool = spool
         self.warnings: list[str] = []
         self.dropped = 0  # set-aside records, each of which is logged
@@ -104,6 +107,7 @@ class Flush:
             if outcome := self._try(destination, left[0]):
                 outcomes.append(self._file(outcome))
             left.popleft()
+            self._progress(1)
 
     @contextlib.contextmanager
     def _destination(self, entries: Iterable[SpoolFile]) -> Iterator[_Destination]:

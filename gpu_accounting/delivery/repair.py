@@ -18,7 +18,7 @@ from gpu_accounting.errors import FormatError, SourceError
 from gpu_accounting.formats import admin_comment, other_tools
 from gpu_accounting.formats.merge import merged
 from gpu_accounting.model import notes
-from gpu_accounting.model.metrics import Totals
+from gpu_accounting.model.metrics import Totals, add
 from gpu_accounting.model.record import NODE_LOST
 from gpu_accounting.model.usage import Detail, Usage, fuller
 from gpu_accounting.slurm.runs import Run, chain, without_stray_parts
@@ -38,12 +38,14 @@ class Repairs:
     problems: list[str] = field(default_factory=list)
 
 
-def repair(config: Config, days: float, clusters: Sequence[str]) -> Repairs:
-    return _mend_all(config, days, clusters, lambda _: None, importing=False)
+def repair(
+    config: Config, days: float, clusters: Sequence[str], progress: Callable[[int], None] = lambda _: None
+) -> Repairs:
+    return _mend_all(config, days, clusters, progress, importing=False)
 
 
 def import_history(config: Config, clusters: Sequence[str], progress: Callable[[int], None]) -> Repairs:
-    """Copy every comment into the ledger, other tools' too, and change none. Each run commits by itself."""
+    """Copy every comment into the ledger, other tools' too, and change none. Each batch commits by itself."""
     return _mend_all(config, time.time() / 86400, clusters, progress, importing=True)
 
 
@@ -89,7 +91,9 @@ class _ClusterRepair:
         entries = self.ledger.entries(self.table.cluster, (run.last.job_id for run in runs))
         missing = self.ledger.missing(entries)
         kept = {entry.run.key: (entry.usage, missing[entry.run_id]) for entry in entries}
-        for run in without_stray_parts(runs, (entry.run for entry in entries)):
+        runs = without_stray_parts(runs, (entry.run for entry in entries))
+        entered = self._enter_new([run for run in runs if run.key not in kept])
+        for run in (run for run in runs if run.key not in entered):
             try:
                 self._mend(run, *kept.get(run.key, (None, set())))
             except NotYetError:
@@ -98,6 +102,32 @@ class _ClusterRepair:
                 self.done.problems.append(
                     f"job {run.last.label} on {self.table.cluster} is left as it is: {error}"
                 )
+
+    def _enter_new(self, runs: Sequence[Run]) -> set[tuple[int, float]]:
+        """Enter together the settled runs that need only be copied, and return their keys."""
+        found = []
+        for run in (run for run in runs if self.now - run.end > UNREPORTED_SECONDS and run.last.comment):
+            with contextlib.suppress(FormatError):  # it is named when its run is mended by itself
+                usage = _commented(run)
+                if usage.nodes and usage.detail is Detail.PROCESSES and not usage.silent_nodes(run):
+                    reported = add(node.totals for node in usage.nodes)
+                    found.append(
+                        (run, usage._replace(reported=reported, saw_allocation=run.last.gres is not None))
+                    )
+                elif (
+                    self.importing
+                    and not usage.counted
+                    and (older := other_tools.supplemented(Usage(), run)).nodes
+                ):
+                    found.append((run, older))
+        try:
+            if found:
+                self.ledger.enter_new(found)
+        except StatementError:
+            return set()
+        self.done.copied += sum(bool(usage.counted) for _, usage in found)
+        self.done.legacy += sum(not usage.counted for _, usage in found)
+        return {run.key for run, _ in found}
 
     def _with_lost_nodes(self, runs: Sequence[Run]) -> list[Run]:
         """Count the nodes that never came back by their last interim records, and read those runs again."""

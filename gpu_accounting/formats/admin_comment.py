@@ -53,12 +53,16 @@ def read_for_report(comment: str, run: Run) -> tuple[Usage | None, bool]:
     """
     opening = comment_object.opening_totals(comment)
     if opening is None:
-        return read(comment), False
+        usage = read(comment)
+        if usage is None and _KEY.search(comment):
+            raise FormatError("its comment is cut off", "if sacct cut it, run sacct with -P")
+        return usage, False
     with contextlib.suppress(FormatError):
         if (usage := read(comment)) and usage.counted:
-            return usage._replace(
-                reported=opening._replace(busy_upper_ms=usage.reported.busy_upper_ms)
-            ), False
+            upper_ms = (
+                usage.reported.busy_upper_ms if opening.busy_upper_ms is None else opening.busy_upper_ms
+            )
+            return usage._replace(reported=opening._replace(busy_upper_ms=upper_ms)), False
     every_node = 2 ** max(1, len(run.nodes)) - 1
     return Usage(opening, every_node, detail=Detail.TOTALS), True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpu_accounting.errors import FormatError
 from gpu_accounting.formats.codec import (
@@ -178,7 +178,8 @@ def keep_unknown_keys(old: dict[str, Any], new: dict[str, Any]) -> None:
 def _opening_pattern() -> re.Pattern[str]:
     """Matches the start of a comment whose nodes have reported all of the run's GPUs.
 
-    It has a group for each public metric, and then one for the notes. Older comments lack the later metrics.
+    It has a group for each public metric, one for the notes, and one for the upper end of busy time.
+    Older comments lack the later metrics.
     """
     keys = {metric.key: rf'(?:"{metric.key}":(?:(\d{{1,15}}(?:\.\d+)?)|null),)?' for metric in PUBLIC}
     keys.update(
@@ -188,7 +189,8 @@ def _opening_pattern() -> re.Pattern[str]:
     )
     return re.compile(
         rf'\{{"{KEY}":\{{"v":{VERSION},{"".join(keys[key] for key in PUBLIC_KEYS)}"notes":\[([a-z_",]*)\],'
-        r'"reported":\{"gpu_count":(?P=count),"gpu_seconds":(?P=seconds),"nodes":"[1-9a-f]',
+        r'"reported":\{"gpu_count":(?P=count),"gpu_seconds":(?P=seconds),"nodes":"[1-9a-f]'
+        r'(?:[^{}]*\},"detail":"[a-z]+","busy_upper_seconds":(\d{1,15}(?:\.\d+)?),)?',
         re.ASCII,
     )
 
@@ -215,7 +217,27 @@ def opening_totals(comment: str) -> Totals | None:
         text and (round(float(text) * per_key) if "." in text else int(text) * per_key)
         for text, per_key in zip(texts, _PER_KEY)
     ]
-    totals = Totals(*values, _read_notes(texts[-1]))  # type: ignore[call-arg]
+    upper_ms = texts[-1] and round(float(texts[-1]) * 1000)
+    totals = Totals(*values, _read_notes(texts[-2]), upper_ms)  # type: ignore[call-arg]
     if totals.measured_ms is None or not (totals.busy_ms or 0) <= totals.measured_ms <= (totals.gpu_ms or 0):
         return None
     return totals
+
+
+class SolePlace(NamedTuple):
+    """The one node of a run, and the one model of all its GPUs. Each is "" if there is no such one."""
+
+    node: str = ""
+    model: str = ""
+
+    def settles(self, fields: Collection[str]) -> bool:
+        """Whether the whole run belongs to one group of a roll-up by these fields."""
+        return bool((self.node or "node" not in fields) and (self.model or "model" not in fields))
+
+
+def sole_place(comment: str, gpu_count: int) -> SolePlace:
+    """Read it from a comment that has `opening_totals`, without parsing that."""
+    nodes, models = comment.split('"node":"'), comment.split('"name":"')
+    node, model = nodes[-1].partition('"')[0], models[-1].partition('"')[0]
+    is_one_model = len(models) - 1 == gpu_count == comment.count(f'"name":"{model}"')
+    return SolePlace(node if len(nodes) == 2 else "", model if is_one_model else "")

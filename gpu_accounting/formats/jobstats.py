@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import gzip
 import json
 import re
 import zlib
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gpu_accounting.model.usage import NodeUsage, Usage
@@ -24,17 +26,20 @@ class Blob(NamedTuple):
     content: dict[str, Any]  # empty for JS1:Short and JS1:None
 
 
+@lru_cache(maxsize=1)  # several readers look at one comment in turn; none changes what it is given
 def find(comment: str) -> Blob | None:
+    room = _UNPACKED_LIMIT  # for all of the comment's blobs together
     for match in _BLOB.finditer(comment):
         if match[1] in ("Short", "None"):
             return Blob(*match.span(), {})
-        try:
-            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
-            content = json.loads(unpacker.decompress(base64.b64decode(match[1]), _UNPACKED_LIMIT))
-        except (ValueError, RecursionError, zlib.error):
-            continue
-        if isinstance(content, dict) and unpacker.eof:
-            return Blob(*match.span(), content)
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        with contextlib.suppress(ValueError, RecursionError, zlib.error):
+            unpacked = unpacker.decompress(base64.b64decode(match[1]), room)
+            room -= len(unpacked)
+            if unpacker.eof and isinstance(content := json.loads(unpacked), dict):
+                return Blob(*match.span(), content)
+        if room <= 0:
+            break
     return None
 
 

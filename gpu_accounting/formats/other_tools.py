@@ -119,6 +119,14 @@ def _process(entry: dict[str, Any], run: Run) -> Process | None:
     )
 
 
+def has_only_others_processes(run: Run) -> bool:
+    """Whether the IU script left processes in the run's comment, of which none began during the run."""
+    entries = [
+        entry for array in iu.find(admin_comment.foreign_text(run.last.comment)) for entry in array.entries
+    ]
+    return bool(entries) and not any(_process(entry, run) for entry in entries)
+
+
 def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeUsage]:
     ours = {gpu.identity.serial for node in usage.nodes for gpu in node.gpus} - {None}
     by_serial: dict[str | None, dict[Process, None]] = {}

@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpu_accounting.errors import SourceError
-from gpu_accounting.slurm import squeue, variables
+from gpu_accounting.slurm import commands, jobids, scontrol, squeue, variables
 from gpu_accounting.slurm.cgroup import NOBODY, owner_of
-from gpu_accounting.slurm.gres import Gres
+from gpu_accounting.slurm.gres import KINDS, Gres
 from gpu_accounting.slurm.jobids import JobId
 from gpu_accounting.slurm.runs import Row
 from gpu_accounting.slurm.squeue import QueuedJob
 from gpu_accounting.slurm.variables import device_list
+
+MOST_JOBS = 16  # that one view follows
 
 
 def _number(name: str) -> int:
@@ -23,6 +25,24 @@ def _number(name: str) -> int:
 def own_job_id() -> int:
     """The job that this process runs in or was started for, or 0. An ssh login gets no variables."""
     return (owner_of(os.getpid()) or NOBODY).job_id or _number("SLURM_JOB_ID")
+
+
+def is_on_a_gpu_node() -> bool:
+    """Whether Slurm has this host as a node with GPUs. Where it cannot be asked, the host may be one."""
+    try:
+        names = os.environ.get("SLURMD_NODENAME") or commands.ask_if_known("scontrol", "show", "aliases")
+        return any(all(node.gres or node.used for node in scontrol.nodes(name)) for name in names.split()[:1])
+    except SourceError:
+        return True
+
+
+def own_running_jobs(warn: Callable[[str], None]) -> list[JobId]:
+    """This user's newest running jobs that have GPUs, as many as a view follows."""
+    jobs = squeue.jobs("--states=RUNNING", f"--user={os.getuid()}")
+    rows = sorted((job.row for job in jobs if any(map(job.row.count, KINDS))), key=lambda row: row.start)
+    if len(rows) > MOST_JOBS:
+        warn(f"of your {len(rows)} running jobs, the newest {MOST_JOBS} are shown")
+    return [one for row in rows[-MOST_JOBS:] for one in jobids.parse([row.label])]
 
 
 def find(ids: Sequence[JobId], warn: Callable[[str], None]) -> tuple[list[QueuedJob], list[JobId]]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import grp
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +17,7 @@ from gpu_accounting.model.arithmetic import known_sum
 from gpu_accounting.model.selection import Selection
 from gpu_accounting.report import columns
 from gpu_accounting.report.render.blocks import Block, Heading, Table, text_if_any
+from gpu_accounting.site_config import Site
 from gpu_accounting.slurm import commands, hostlist, scontrol
 from gpu_accounting.slurm.gres import Gres, indexes_of
 from gpu_accounting.slurm.scontrol import Node
@@ -36,7 +40,7 @@ _OUT_OF_SERVICE = {
 }
 _COUNTS = ["total", "allocated", "shared", "free", "unavailable"]
 _KEYS = ["cluster", "node", "model", "mig", *_COUNTS, "free_cpus", "free_memory_mib"]
-_KEYS += ["state", "takes_jobs", "partitions", "reason"]
+_KEYS += ["state", "takes_jobs", "partitions", "reason", "gpu_memory_gib"]
 
 
 _MODEL = columns.text("model", "Model", "gpu")
@@ -51,12 +55,43 @@ _COLUMNS = [
     _MODEL,
     *_FIGURES,
     columns.figure("free_cpus", "CPUs"),
-    columns.figure("free_memory_mib", "GiB", lambda mib: f"{mib * 10 // 1024 / 10:.1f}"),
+    columns.figure("free_memory_mib", "Host GiB", lambda mib: f"{mib * 10 // 1024 / 10:.1f}"),
     columns.text("state", "State"),
 ]
 
 
-def frame(selection: Selection, only_free: bool) -> Frame:
+def read_size_gib(text: str) -> float:
+    """A size such as 40G, 40GB or 40960M. A bare number is GiB, since no GPU has under 1,000 MiB."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(?:([MGT])(?:I?B)?)?", text.strip().upper())
+    if not match:
+        raise UsageError(f"{text!r} is not a size of memory", "write one like 40G")
+    unit = match[2] or ("M" if float(match[1]) >= 1000 else "G")
+    return float(match[1]) * {"M": 1 / 1024, "G": 1, "T": 1024}[unit]
+
+
+def _memory_gib(model: str | None, features: Sequence[str], site: Site) -> float | None:
+    """Slurm does not know a GPU's memory. The site's list gives it, or else a name such as 1g.10gb."""
+    for name in [model.lower()] if model else map(str.lower, features):
+        if name in site.sizes_gib:
+            return site.sizes_gib[name]
+    named = re.findall(r"([0-9]{1,4})gb(?![a-z0-9])", (model or "").lower())
+    return float(named[-1]) if named else None
+
+
+def _large_enough(entries: list[dict[str, Any]], least_gib: float) -> tuple[list[dict[str, Any]], list[str]]:
+    """The nodes with only their GPUs of that size, and a remark on any whose size is unknown."""
+    unknown = sorted(
+        {gpu["model"] or "gpu" for one in entries for gpu in one["gpus"] if not gpu["gpu_memory_gib"]}
+    )
+    kept = [
+        {**one, "gpus": [gpu for gpu in one["gpus"] if (gpu["gpu_memory_gib"] or 0) >= least_gib]}
+        for one in entries
+    ]
+    remark = f"Left out, since [GPUS] in gpu-report.conf does not give their memory: {', '.join(unknown)}."
+    return [one for one in kept if one["gpus"]], [remark] if unknown else []
+
+
+def frame(selection: Selection, only_free: bool, site: Site, least_gib: float | None = None) -> Frame:
     partitions = _partitions(selection)
     if unknown := selection.partitions.difference(*partitions.values()):
         known = ", ".join(sorted(set().union(*partitions.values())))
@@ -65,27 +100,47 @@ def frame(selection: Selection, only_free: bool) -> Frame:
     for cluster, states in partitions.items():
         nodes = scontrol.nodes(cluster=cluster)
         names |= {node.name for node in nodes}
-        entries += [{"cluster": cluster, **one} for node in nodes if (one := _entry(node, states, selection))]
+        entries += [
+            {"cluster": cluster, **one} for node in nodes if (one := _entry(node, states, selection, site))
+        ]
     if selection.nodes and selection.nodes.isdisjoint(names):
         raise UsageError(f"there is no node {hostlist.fold(selection.nodes)}", "sinfo -N lists them")
-    return _frame(entries, only_free, several=len(partitions) > 1)
+    entries, remarks = _large_enough(entries, least_gib) if least_gib else (entries, [])
+    found = _frame(entries, only_free, several=len(partitions) > 1)
+    return found._replace(remarks=[*found.remarks, *remarks])
 
 
 def _partitions(selection: Selection) -> dict[str | None, dict[str, bool]]:
-    """For each cluster, whether each partition is up. This host's own cluster is None unless it was named."""
+    """For each cluster, whether each partition is up and open to this user.
+
+    This host's own cluster is None unless it was named."""
     clusters = ",".join(sorted(selection.clusters)) or os.environ.get("SLURM_CLUSTERS")
     where = [f"--clusters={clusters}"] if clusters else []
     found: dict[str | None, dict[str, bool]] = {} if clusters else {None: {}}
     for line in commands.ask_if_known(
-        "sinfo", "--noheader", "--all", *where, "--format=%V|%a|%R"
+        "sinfo", "--noheader", "--all", *where, "--format=%V|%a|%R|%g"
     ).splitlines():
         if line.count("|") >= 2:
-            cluster, state, name = line.split("|", 2)
-            found.setdefault(cluster if clusters else None, {})[name] = state == "up"
+            cluster, state, name, *groups = line.split("|")
+            found.setdefault(cluster if clusters else None, {})[name] = state == "up" and all(
+                map(_admits_me, groups)
+            )
     return found
 
 
-def _entry(node: Node, partitions: Mapping[str, bool], selection: Selection) -> dict[str, Any] | None:
+def _admits_me(allowed_groups: str) -> bool:
+    if allowed_groups.strip().lower() == "all" or os.getuid() == 0:
+        return True
+    for name in allowed_groups.strip().split(","):
+        with contextlib.suppress(KeyError):
+            if grp.getgrnam(name).gr_gid in (os.getgid(), *os.getgroups()):
+                return True
+    return False
+
+
+def _entry(
+    node: Node, partitions: Mapping[str, bool], selection: Selection, site: Site
+) -> dict[str, Any] | None:
     """A node as a row. None if it has no GPU that the selection admits."""
     within = [name for name in node.partitions if name in (selection.partitions or node.partitions)]
     if (selection.partitions and not within) or node.name not in (selection.nodes or [node.name]):
@@ -98,7 +153,7 @@ def _entry(node: Node, partitions: Mapping[str, bool], selection: Selection) -> 
     if not closed and node.owner_uid not in (None, os.getuid()):
         closed = "exclusive"
     gpus = [
-        one
+        {**one, "gpu_memory_gib": _memory_gib(one["model"], node.features, site)}
         for one in _models(node, bool(closed))
         if not selection.models or _is_wanted(one["model"], node, selection)
     ]
@@ -176,11 +231,15 @@ def _frame(every: list[dict[str, Any]], only_free: bool, several: bool) -> Frame
     at = int(time.time())
     blocks: list[Block] = []
     if entries:
-        chosen = [columns.text("cluster", "Cluster"), *_COLUMNS] if several else _COLUMNS
+        chosen = [columns.text("cluster", "Cluster"), *_COLUMNS] if several else list(_COLUMNS)
+        if all(gpu["gpu_memory_gib"] for gpu in gpus):
+            chosen.insert(
+                chosen.index(_MODEL) + 1, columns.figure("gpu_memory_gib", "GPU GiB", "{:g}".format)
+            )
         blocks = [
             Heading(
                 "Free GPUs" if only_free else "GPU nodes",
-                f"at {units.moment(at)}, with the CPUs and memory that are free",
+                f"at {units.moment(at)}, with each node's free CPUs and host memory",
             ),
             Table(chosen, lines, {**total, chosen[0].key: "Total"}, keys=chosen.index(_MODEL) + 1),
         ]

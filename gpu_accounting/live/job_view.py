@@ -20,7 +20,6 @@ from gpu_accounting.site_config import Site
 from gpu_accounting.slurm import squeue
 from gpu_accounting.slurm.jobids import JobId
 
-_MOST_JOBS = 16  # each takes an srun on this host
 _RECHECK_SECONDS = 5
 _SO_FAR = ["gpu_seconds", "measured_gpu_seconds", "busy_seconds", "peak_memory_mib", "peak_memory_upper_mib"]
 _KEYS = ["at", "job", "user", *gauges.IDENTITY_KEYS, *gauges.KEYS, "utilization_so_far", *_SO_FAR, "notes"]
@@ -64,15 +63,15 @@ def _follow(
 ) -> tuple[list[JobMonitor], list[str]]:
     found, unknown = find_jobs.find(ids, warn)
     running = [job for job in found if job.row.state == "RUNNING"]
-    if len(running) > _MOST_JOBS:
+    if len(running) > find_jobs.MOST_JOBS:
         raise UsageError(
-            f"that is {len(running)} running jobs, and --live follows at most {_MOST_JOBS}",
+            f"that is {len(running)} running jobs, and --live follows at most {find_jobs.MOST_JOBS}",
             f"name fewer, as in --job {running[0].row.label}",
         )
     # The rest of an array is of no interest while some of it runs.
     arrays = {job.row.array_job for job in running} - {None}
     others = [job for job in found if job.row.array_job not in arrays]
-    remarks = [why for job in others[-_MOST_JOBS:] if (why := find_jobs.why_not_running(job.row))]
+    remarks = [why for job in others[-find_jobs.MOST_JOBS :] if (why := find_jobs.why_not_running(job.row))]
     remarks += [
         f"Job {one} is not running: Slurm has no such job that you may see."
         f" If it has ended, run gpu-report --job {one}"

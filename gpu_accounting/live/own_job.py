@@ -12,8 +12,9 @@ from gpu_accounting.live import agent_pipe, find_jobs
 from gpu_accounting.live.job_monitor import JobMonitor
 from gpu_accounting.model import notes
 from gpu_accounting.model.selection import Selection
-from gpu_accounting.report import explain
-from gpu_accounting.report.build import Answer, FoundRuns, ReportRequest
+from gpu_accounting.report import build, explain
+from gpu_accounting.report.build import FoundRuns
+from gpu_accounting.report.request import Answer, ReportRequest
 from gpu_accounting.report.sources.source import Source
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.slurm.jobids import JobId
@@ -23,11 +24,11 @@ def answer(request: ReportRequest, own_ids: Sequence[JobId], source: Source) -> 
     """Answer a request that names, among others, the job in which it is made."""
     own = _runs(own_ids, source)
     if own is None:
-        return request.answer(source)
-    others = request.named(source, apart=own_ids)
+        return build.answer(request, source)
+    others = build.named(request, source, apart=own_ids)
     found = FoundRuns(others.summaries + own.summaries, others.remarks + own.remarks)
     # As a script's last line, its status is the job's, which must not fail for want of figures.
-    return request.answer_with(found)._replace(succeeded=True)
+    return build.answer_with(request, source, found)._replace(succeeded=True)
 
 
 def _runs(ids: Sequence[JobId], source: Source) -> FoundRuns | None:

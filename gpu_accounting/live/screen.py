@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpu_accounting.report.render import csv_text, output, terminal
 from gpu_accounting.report.render.blocks import Block, Cells
+from gpu_accounting.report.render.csv_text import CsvStyle
 
 
 class Frame(NamedTuple):
@@ -20,17 +21,20 @@ class Frame(NamedTuple):
     remarks: Sequence[str] = ()  # for standard error, where the format has no room for sentences
 
 
-def _render(frame: Frame, form: str, style: terminal.Style) -> str:
+def _render(frame: Frame, form: str, style: terminal.Style, csv_style: CsvStyle) -> str:
     if form == "json":
         return json.dumps(frame.content, indent=2)
     if form == "csv":
-        return csv_text.comma_separated(frame.keys, frame.rows)
-    return output.page(frame.blocks, frame.remarks, form, style)
+        return "".join(csv_text.pieces(frame.keys, frame.rows, csv_style))
+    if not csv_style.with_head:
+        return "".join(terminal.rows_alone(frame.blocks, style))
+    return "".join(output.page(frame.blocks, frame.remarks, form, style))
 
 
 class Screen(NamedTuple):
     form: str
     style: terminal.Style
+    csv_style: CsvStyle
     once: bool = True
     redraws: bool = False
 
@@ -40,10 +44,10 @@ class Screen(NamedTuple):
         shown = False
         for number, frame in enumerate(frames):
             if self.once:
-                page = _render(frame, self.form, self.style) + "\n"
+                page = _render(frame, self.form, self.style, self.csv_style) + "\n"
             elif self.redraws and frame.blocks:
                 clear = "" if shown else "\x1b[2J"
-                page = clear + _over_the_last(_render(frame, self.form, self.style))
+                page = clear + _over_the_last(_render(frame, self.form, self.style, self.csv_style))
             else:
                 page = self._appended(frame, first=not number)
             print(page, end="", flush=True)
@@ -59,8 +63,8 @@ class Screen(NamedTuple):
     def _appended(self, frame: Frame, first: bool) -> str:
         if self.form == "json":
             return json.dumps(frame.content) + "\n"
-        page = _render(frame, self.form, self.style) + "\n"
-        if first:
+        page = _render(frame, self.form, self.style, self.csv_style) + "\n"
+        if first or not self.csv_style.with_head:
             return page
         return page.partition("\n")[2] if self.form == "csv" else f"\n{page}"
 

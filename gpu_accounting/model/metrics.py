@@ -33,6 +33,10 @@ class Totals(NamedTuple):
     def utilization(self) -> float | None:
         return percent(self.busy_ms, self.measured_ms)
 
+    @property
+    def idle_ms(self) -> int | None:
+        return None if self.busy_ms is None else self.measured_ms - self.busy_ms
+
     def unmeasured(self) -> Totals:
         return self._replace(measured_ms=0, busy_ms=None, busy_upper_ms=None)
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from gpu_accounting.errors import UsageError
+from gpu_accounting.model import trust
+from gpu_accounting.model.metrics import Totals
 from gpu_accounting.slurm.runs import Run
+from gpu_accounting.units import HOUR_MS
 
 FOREVER = 2**33
 _DEFAULT_DAYS = 7
@@ -58,7 +64,8 @@ class Selection:
     accounts: frozenset[str] = frozenset()
     partitions: frozenset[str] = frozenset()
     clusters: frozenset[str] = frozenset()
-    names: frozenset[str] = frozenset()
+    qos: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()  # * and ? stand for any text, and any one character
     nodes: frozenset[str] = frozenset()
     states: frozenset[str] = frozenset()
     window_given: bool = False
@@ -68,7 +75,14 @@ class Selection:
     min_gpu_hours: float | None = None
     idle_seconds: int | None = None
 
-    @property
+    @cached_property
+    def name_pattern(self) -> re.Pattern[str] | None:
+        """What matches the names, if any has a wildcard."""
+        if not any("*" in name or "?" in name for name in self.names):
+            return None
+        return re.compile("|".join(fnmatch.translate(name.replace("[", "[[]")) for name in self.names))
+
+    @cached_property
     def by_column(self) -> dict[str, frozenset[str]]:
         """The conditions that are one field of a row each, by the field's name."""
         clusters = frozenset() if "all" in self.clusters else self.clusters
@@ -77,7 +91,8 @@ class Selection:
             "account": self.accounts,
             "partition": self.partitions,
             "cluster": clusters,
-            "name": self.names,
+            "qos": self.qos,
+            "name": frozenset() if self.name_pattern else self.names,
         }
         return {field: values for field, values in wanted.items() if values}
 
@@ -85,10 +100,18 @@ class Selection:
     def is_simple(self) -> bool:
         """Whether the window and `by_column` are all of it, so that runs can be summed without being read."""
         by_figures = (self.below, self.min_gpu_hours, self.idle_seconds)
-        return not (self.nodes or self.states or self.models) and by_figures == (None, None, None)
+        by_row = self.nodes or self.states or self.models or self.name_pattern
+        return not by_row and by_figures == (None, None, None)
+
+    def admits_totals(self, totals: Totals) -> bool:
+        if self.min_gpu_hours is not None and (totals.gpu_ms or 0) < self.min_gpu_hours * HOUR_MS:
+            return False
+        return self.below is None or trust.of(totals).is_below(self.below)
 
     def admits(self, run: Run) -> bool:
         if any(getattr(run.last, field) not in values for field, values in self.by_column.items()):
+            return False
+        if self.name_pattern and not self.name_pattern.match(run.last.name):
             return False
         if self.nodes and self.nodes.isdisjoint(run.nodes):
             return False

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpu_accounting.errors import UsageError
+from gpu_accounting.model.kinds import Kinds
 from gpu_accounting.model.metrics import Totals
 from gpu_accounting.slurm import times
-from gpu_accounting.slurm.gres import count_of
 
-GROUP_FIELDS = ("user", "account", "partition", "qos", "cluster")
+GROUP_FIELDS = ("user", "account", "partition", "qos", "cluster", "name")
 GROUP_PLACES = ("node", "model")
 GROUP_KEYS = (*GROUP_FIELDS, *GROUP_PLACES, *times.PERIODS)
-
-# Each GRES type of an allocation ("" if it has none), with its share of the GPUs.
-Kinds = tuple[tuple[str, float], ...]
-
-
-def kinds_of(gres: Mapping[str, int] | None) -> Kinds:
-    kind = next((kind for kind in ("gpu", "shard", "mps") if count_of(gres, kind)), "gpu")
-    total = count_of(gres, kind)
-    typed = {
-        name.partition(":")[2]: n for name, n in (gres or {}).items() if name.startswith(f"{kind}:") and n
-    }
-    if total > sum(typed.values()) or not total:
-        typed[""] = total - sum(typed.values()) or 1
-    return tuple((name, count / sum(typed.values())) for name, count in sorted(typed.items()))
 
 
 class Grouping(NamedTuple):
     """The keys of a roll-up."""
 
     keys: tuple[str, ...] = ()
+    cuts: tuple[int, ...] = ()  # the moments at which rates change. A database's sum must not span one
+    prices_models: bool = False  # whether a rate can depend on the recorded model
+    optional: tuple[str, ...] = ()  # keys that may be unknown for every run
 
     @property
     def period(self) -> str | None:
@@ -42,6 +30,15 @@ class Grouping(NamedTuple):
     def fields(self) -> list[str]:
         """The keys other than the period."""
         return [key for key in self.keys if key not in times.PERIODS]
+
+    @property
+    def required(self) -> list[str]:
+        """The fields that a source must have."""
+        return [field for field in self.fields if field not in self.optional]
+
+    @property
+    def needs_models(self) -> bool:
+        return self.prices_models or "model" in self.keys
 
     @property
     def is_by_place(self) -> bool:
@@ -68,3 +65,5 @@ class Sum(NamedTuple):
     totals: Totals
     reported_ms: float  # the part of its GPU time that nodes have reported
     jobs: int = 1
+    # Of a run that was summed from one line of sacct: its job, and the line's columns and values.
+    line: tuple[str, list[str], list[str]] | None = None

@@ -14,6 +14,7 @@ from gpu_accounting.report import findings
 from gpu_accounting.report.findings import Finding
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.site_config import Site
+from gpu_accounting.slurm.runs import Run
 
 _OUTLIER_POINTS = 25
 _NAMED_OUTLIERS = 5
@@ -115,14 +116,16 @@ class JobArray:
         return " ".join(sentences)
 
 
+def array_key(run: Run) -> tuple[str, int, str] | None:
+    row = run.last
+    return (row.cluster, row.array_job, row.user) if row.array_job else None
+
+
 def fold(summaries: Iterable[Summary]) -> list[Summary | JobArray]:
     """Put each array of several tasks in the place of its first."""
     groups: dict[object, list[Summary]] = {}
     for summary in summaries:
-        row = summary.run.last
-        groups.setdefault(
-            (row.cluster, row.array_job, row.user) if row.array_job else id(summary), []
-        ).append(summary)
+        groups.setdefault(array_key(summary.run) or id(summary), []).append(summary)
     folded: list[Summary | JobArray] = []
     for runs in groups.values():
         folded += [JobArray(runs)] if JobArray(runs).task_count > 1 else runs

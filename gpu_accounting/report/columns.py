@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpu_accounting import units
@@ -26,7 +28,9 @@ class Column(NamedTuple):
     spark: bool = False
 
     def cell(self, row: Mapping[str, Any]) -> str:
-        return self.show(row[self.key], row) if self.key in row else ""
+        """Under "rounded", a row can have values that were rounded so that their column adds up."""
+        value = row.get("rounded", row).get(self.key, row.get(self.key))
+        return self.show(value, row) if self.key in row else ""
 
 
 def text(key: str, head: str, unknown: str = "") -> Column:
@@ -42,7 +46,7 @@ def figure(key: str, head: str, show: Callable[[Any], str] = str, unknown: str =
 
 def share(value: float | None, row: Mapping[str, Any]) -> str:
     if value is None:
-        return UNKNOWN if row.get("busy_seconds") is None else "n/a"
+        return UNKNOWN if None in (row.get("busy_seconds"), row.get("gpu_seconds")) else "n/a"
     return f"~{units.percent(value)}" if is_partial(row) else units.percent(value)
 
 
@@ -74,6 +78,13 @@ def _memory_line(timeline: Mapping[str, Any], row: Mapping[str, Any]) -> str:
     return units.sparkline(timeline["memory_mib"], row["span"], top_mib, max)
 
 
+def _cost(value: float | None, row: Mapping[str, Any]) -> str:
+    """With >=, some of the row's hours have no rate."""
+    if value is None:
+        return "no rate"
+    return f">={value:,.2f}" if row.get("unpriced_hours") else f"{value:,.2f}"
+
+
 def _seconds(seconds: float) -> str:
     return units.duration(seconds * 1000)
 
@@ -97,9 +108,15 @@ _COMMON = [
     figure("idle_gpu_hours", "Idle", units.amount),
     Column("utilization", "Util", share),
     *(_METRICS[key] for key in ("peak_memory_mib", "kwh")),
-    figure("cost", "Cost", "{:,.2f}".format, "no rate"),
+    Column("cost", "Cost", _cost),
     text("notes", "Notes"),
 ]
+_BILLED = [
+    figure("co2_kg", "CO2 kg", units.amount),
+    figure("slice_hours", "MIG slice-h", units.amount),
+    figure("unpriced_hours", "Unpriced h", units.amount),
+]
+TIMES = ("start", "end", "submit")
 
 JOB = _by_key(
     text("job", "Job"),
@@ -117,6 +134,12 @@ JOB = _by_key(
     text("findings", "Findings"),
     figure("age_seconds", "Age", _seconds),
     figure("idle_for_seconds", "Idle for", _seconds),
+    *_BILLED,
+    figure("job_id_raw", "Raw id"),
+    figure("submit", "Submitted", units.moment),
+    figure("node_count", "Node count"),
+    figure("cpu_count", "CPUs"),
+    text("gres", "GRES"),
     *_METRICS.values(),
 )
 SO_FAR = ("age_seconds", "idle_for_seconds")
@@ -133,12 +156,10 @@ JOB_DEFAULT = (
 )
 
 GROUP = _by_key(
-    *(text(key, key.title(), UNKNOWN) for key in (*GROUP_PLACES, *times.PERIODS)),
+    *(text(key, key.title(), UNKNOWN) for key in ("name", *GROUP_PLACES, *times.PERIODS)),
     figure("jobs", "Jobs", "{:,}".format),
     *_COMMON,
-    figure("co2_kg", "CO2 kg", units.amount),
-    figure("slice_hours", "MIG slice-h", units.amount),
-    figure("unpriced_hours", "Unpriced h", units.amount),
+    *_BILLED,
     *_METRICS.values(),
 )
 GROUP_DEFAULT = (
@@ -159,7 +180,6 @@ GPU = [
     MODEL,
     Column("utilization", "Utilisation", share, bar=True),
     Column("peak_memory_mib", "Peak memory", _memory),
-    figure("energy_joules", "Energy", units.energy),
 ]
 WATCHED = [
     *_PLACE,
@@ -179,13 +199,58 @@ PROCESS = [
 ]
 
 
+# sacct's names for columns that have another here.
+_SACCT_NAMES = {
+    "jobid": "job",
+    "jobidraw": "job_id_raw",
+    "jobname": "name",
+    "nodelist": "nodes",
+    "elapsedraw": "elapsed_seconds",
+    "nnodes": "node_count",
+    "allocnodes": "node_count",
+    "ncpus": "cpu_count",
+    "alloccpus": "cpu_count",
+    "alloctres": "gres",
+}
+
+
 def choose(table: Mapping[str, Column], words: Iterable[str]) -> list[Column]:
-    """Find columns by key or by heading, in any letter case."""
-    names = {**{column.head.lower(): column for column in table.values()}, **table}
+    """Find columns by key, by heading or by sacct's name, in any letter case. A %20 is ignored."""
+    names = {name: table[key] for name, key in _SACCT_NAMES.items() if key in table}
+    names.update({**{column.head.lower(): column for column in table.values()}, **table})
     try:
-        return [names[word.lower().replace("utilisation", "utilization")] for word in words]
+        return [
+            names[re.sub(r"%-?[0-9]*$", "", word.lower()).replace("utilisation", "utilization")]
+            for word in words
+        ]
     except KeyError as error:
         raise UsageError(f"there is no column {error} here", f"choose from {', '.join(table)}") from error
+
+
+class Choice(NamedTuple):
+    """The columns of -o."""
+
+    columns: Sequence[Column] = ()
+    adds: bool = False  # as in -o +cost: they come after the usual ones
+
+    def keys(self, usual: Iterable[str]) -> list[str]:
+        chosen = [column.key for column in self.columns]
+        return list(dict.fromkeys([*usual, *chosen])) if self.adds or not chosen else chosen
+
+    @property
+    def replaces(self) -> bool:
+        return bool(self.columns) and not self.adds
+
+
+def choice(table: Mapping[str, Column], words: Sequence[str]) -> Choice:
+    adds = any(word.startswith("+") for word in words[:1])
+    return Choice(choose(table, (word.removeprefix("+") for word in words)), adds)
+
+
+def billed(site: Site, total: Mapping[str, Any]) -> list[str]:
+    """The keys that a table has unasked where the site's figures or its jobs give them a value."""
+    has = {"cost": bool(site.rates), "co2_kg": site.co2_grams_per_kwh, "slice_hours": total["slice_hours"]}
+    return [key for key in has if has[key]]
 
 
 def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
@@ -195,23 +260,46 @@ def priced(chosen: Sequence[Column], site: Site) -> list[Column]:
     ]
 
 
-def ordered(
-    rows: list[dict[str, Any]], table: Mapping[str, Column], words: Sequence[str]
-) -> list[dict[str, Any]]:
-    """Sort rows: figures largest first and text from A, unless a + or - says otherwise. Unknown goes last."""
-    for word in reversed(words):
-        [column] = choose(table, [word.lstrip("+-")])
-        down = word.startswith("-") or not (column.is_text or word.startswith("+"))
-        known = [row for row in rows if row.get(column.key) is not None]
-        known.sort(key=lambda row: _sortable(row, column.key), reverse=down)
-        rows = known + [row for row in rows if row.get(column.key) is None]
+class SortKey(NamedTuple):
+    name: str
+    is_falling: bool
+
+
+def sort_keys(table: Mapping[str, Column], words: Sequence[str], top: int | None) -> list[SortKey]:
+    """Figures go largest first and text from A, unless a + or - says otherwise. A top is of the most idle."""
+    words = ["idle_gpu_hours"] if top and not words else words
+    return [
+        SortKey(column.key, word.startswith("-") or not (column.is_text or word.startswith("+")))
+        for word, column in zip(words, choose(table, (word.lstrip("+-") for word in words)))
+    ]
+
+
+def ordered(rows: list[dict[str, Any]], keys: Sequence[SortKey]) -> list[dict[str, Any]]:
+    """Unknown goes last."""
+    for name, is_falling in reversed(keys):
+        known = [row for row in rows if row.get(name) is not None]
+        known.sort(key=partial(sortable, key=name), reverse=is_falling)
+        rows = known + [row for row in rows if row.get(name) is None]
     return rows
 
 
-def _sortable(row: Mapping[str, Any], key: str) -> Any:
-    return (len(row[key].partition("_")[0].partition("+")[0]), row[key]) if key == "job" else row[key]
+def sortable(row: Mapping[str, Any], key: str) -> Any:
+    """A value as a number or as bytes, which Python and SQLite put in the same order."""
+    value = row.get(key)
+    if key == "job":
+        value = f"{len(row[key].partition('_')[0].partition('+')[0]):02}{value}"
+    elif isinstance(value, list):
+        value = ",".join(f"{one:09.3f}" if key == "spread" else one for one in value)
+    if isinstance(value, str):
+        return value.encode(errors="replace")
+    return None if value is None else float(value)
 
 
-def present(keys: Iterable[str], rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def energy_in_one_unit(rows: Sequence[Mapping[str, Any]]) -> Column:
+    largest = max((row.get("energy_joules") or 0 for row in rows), default=0)
+    return figure("energy_joules", "Energy", partial(units.energy, largest=largest))
+
+
+def present(keys: Iterable[str], rows: Iterable[Mapping[str, Any]]) -> list[str]:
     """The keys that some row has. The watcher's columns are shown unasked only where it ran."""
     return [key for key in keys if any(key in row for row in rows)]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from gpu_accounting.model import notes
 from gpu_accounting.report import columns, job_rows
+from gpu_accounting.report.columns import Choice
 from gpu_accounting.report.pages import job_page
-from gpu_accounting.report.render import csv_text
+from gpu_accounting.report.pages.list_page import ListRows
 from gpu_accounting.report.render.blocks import Cells
 from gpu_accounting.report.summary import Summary
 
@@ -17,7 +20,12 @@ _GPU += ["busy_seconds", "utilization", "peak_memory_mib", "peak_memory_upper_mi
 _WATCHED = ["sm_activity", "tensor_activity", "longest_idle_seconds", "step"]
 
 
-def jobs(summaries: Sequence[Summary], *, processes: bool) -> str:
+class CsvTable(NamedTuple):
+    keys: Sequence[str]
+    rows: Iterable[Cells]
+
+
+def jobs(summaries: Sequence[Summary], *, processes: bool) -> CsvTable:
     """A row for each GPU, or each process. A run whose GPUs are not listed has one row of its totals."""
     rows = []
     for summary in summaries:
@@ -29,20 +37,24 @@ def jobs(summaries: Sequence[Summary], *, processes: bool) -> str:
         )
         rows += [{**facts, **part} for part in parts]
     keys = [*_OWNER, *(column.key for column in columns.PROCESS)] if processes else _RUN + _GPU
-    return csv_text.comma_separated(keys + columns.present(_WATCHED, rows), rows)
+    return CsvTable(keys + columns.present(_WATCHED, rows), rows)
 
 
-def listing(rows: Sequence[Cells], chosen: Sequence[str]) -> str:
-    left_out = {"tasks", "spread", *columns.SO_FAR}.difference(columns.present(columns.SO_FAR, rows))
-    return csv_text.comma_separated(chosen or [key for key in columns.JOB if key not in left_out], rows)
+def listing(found: ListRows, choice: Choice) -> CsvTable:
+    left_out = {"tasks", "spread", *(key for key in columns.SO_FAR if key not in found.filled)}
+    return CsvTable(choice.keys(key for key in columns.JOB if key not in left_out), found.rows)
 
 
-def rollup(keys: Sequence[str], rows: Sequence[Cells], total: Cells, chosen: Sequence[str]) -> str:
-    causes = {f"unmeasured_{code}": code for code in sorted(total["unmeasured_gpu_hours"])}
-    rows = [
-        {**row, **{key: row["unmeasured_gpu_hours"].get(code, 0) for key, code in causes.items()}}
-        for row in rows
-    ]
-    return csv_text.comma_separated(
-        chosen or [*keys, *(key for key in total if key in columns.GROUP), *causes], rows
+def rollup(keys: Sequence[str], rows: Sequence[Cells], total: Cells, choice: Choice) -> CsvTable:
+    """It has a column for every cause of unmeasured hours, so that its columns do not depend on the jobs."""
+    causes = {
+        f"unmeasured_{code}": code for code in sorted({*notes.UNREPORTED_HOURS, *notes.UNMEASURED_HOURS})
+    }
+    figures = choice.keys([*(key for key in total if key in columns.GROUP), *causes])
+    return CsvTable(
+        list(dict.fromkeys([*keys, *figures])),
+        (
+            {**row, **{key: row["unmeasured_gpu_hours"].get(code, 0) for key, code in causes.items()}}
+            for row in rows
+        ),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gpu_accounting import units
 from gpu_accounting.model import notes, trust
 from gpu_accounting.model.metrics import WHOLE, Totals
@@ -17,11 +19,15 @@ PARTIAL = "A utilisation with ~ covers less than 95 % of the allocation. The res
 GPM_APART = "SM and Tensor show what share of the GPU's cores was active. They do not affect its utilisation."
 
 _NAMED_GPUS = 4
+_NAMED_JOBS = 10
 
 
-def why_no_figures(summary: Summary, now: float) -> str | None:
+def why_no_figures(summary: Summary, now: float, *, has_namesake: bool = False) -> str | None:
+    """A run `has_namesake` if another has its id: Slurm uses ids again, and a requeued job keeps its own."""
     run = summary.run
     job = f"Job {run.last.label}"
+    if has_namesake and run.start and run.end and run.last.dated:
+        job = f"The run of {units.moment(run.start)} with the id {run.last.label}"
     if not run.end and (run.last.state == "PENDING" or not run.start):
         return f"{job} is pending. Its GPU use is recorded once it has run."
     if not run.start:
@@ -36,6 +42,8 @@ def why_no_figures(summary: Summary, now: float) -> str | None:
         return None
     if summary.unreadable:
         return f"{job} has a record that cannot be read: {summary.unreadable}."
+    if summary.may_be_in_another_zone:
+        return f"{job} has only processes from outside its run. Its times may be those of another time zone."
     if not summary.held_gpus and run.last.gres is not None:
         return f"{job} had no GPUs: Slurm lists none in its allocation."
     doubt = "" if summary.held_gpus else ", if it had GPUs"
@@ -61,9 +69,45 @@ def window(selection: Selection) -> str:
     return " ".join(parts)
 
 
+def scope(selection: Selection, everyone: str, ids: Sequence[object] = ()) -> str:
+    """Whose jobs a report covers, by which filters, and in which window."""
+    users = ", ".join(sorted(selection.users))
+    if ids:
+        whose = f"{units.noun(len(ids), 'job')} {', '.join(map(str, ids[:_NAMED_JOBS]))}"
+        whose += f" and {len(ids) - _NAMED_JOBS:,} more" if len(ids) > _NAMED_JOBS else ""
+        whose += f" of {users}" if users else ""
+    else:
+        whose = f"jobs of {users or everyone}"
+    return "; ".join([whose, *_filters(selection), window(selection) or "at any time"])
+
+
+def _filters(selection: Selection) -> list[str]:
+    listed = {
+        "account": selection.accounts,
+        "partition": selection.partitions,
+        "QOS": selection.qos,
+        "cluster": selection.clusters,
+        "name": selection.names,
+        "state": selection.states,
+        "GPU model": selection.models,
+    }
+    found = [f"{what} {' or '.join(sorted(values))}" for what, values in listed.items() if values]
+    if selection.nodes:
+        found.append(f"on {hostlist.fold(selection.nodes)}")
+    if selection.below is not None:
+        found.append(f"below {selection.below:g} % busy")
+    if selection.min_gpu_hours is not None:
+        found.append(f"at least {selection.min_gpu_hours:g} GPU-hours")
+    if selection.idle_seconds is not None:
+        found.append(f"idle for {units.spoken_duration(selection.idle_seconds * 1000)}")
+    return found
+
+
 def nothing_matches(selection: Selection) -> str:
     users = selection.users
     whose = f" of {', '.join(sorted(users))}" if users else ""
+    if selection.idle_seconds is None and (filters := _filters(selection)):
+        whose += f" ({'; '.join(filters)})"
     if selection.idle_seconds is not None:
         span = units.duration(selection.idle_seconds * 1000)
         return f"No running job{whose} is known to have left all its GPUs idle for {span}."
@@ -79,15 +123,18 @@ def gpu_time(totals: Totals) -> str:
         return "The GPU time that was allocated is unknown."
     unit, unit_ms = ("GPU-hours", HOUR_MS) if totals.gpu_ms >= HOUR_MS else ("GPU-seconds", 1000)
 
-    def amount(milliseconds: int) -> str:
-        return units.amount(milliseconds / unit_ms).removesuffix(".0")
-
-    parts = []
+    parts_ms = (
+        {"not measured": totals.gpu_ms - totals.measured_ms} if totals.gpu_ms > totals.measured_ms else {}
+    )
     if totals.busy_ms is not None:
-        parts += [f"{amount(totals.busy_ms)} busy", f"{amount(totals.measured_ms - totals.busy_ms)} idle"]
-    if totals.gpu_ms > totals.measured_ms:
-        parts.append(f"{amount(totals.gpu_ms - totals.measured_ms)} not measured")
-    return f"{amount(totals.gpu_ms)} {unit} allocated" + (f": {', '.join(parts)}." if parts else ".")
+        parts_ms = {"busy": totals.busy_ms, "idle": totals.measured_ms - totals.busy_ms, **parts_ms}
+    exact = [milliseconds / unit_ms for milliseconds in parts_ms.values()]
+    parts = [
+        f"{units.amount(rounded or min(value, 0.01)).removesuffix('.0')} {name}"
+        for name, value, rounded in zip(parts_ms, exact, units.rounded_to_add_up(exact, 1))
+    ]
+    allocated = units.amount(totals.gpu_ms / unit_ms).removesuffix(".0")
+    return f"{allocated} {unit} allocated" + (f": {', '.join(parts)}." if parts else ".")
 
 
 def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
@@ -131,6 +178,8 @@ def explanations(summary: Summary, *, unused: bool = True) -> list[str]:
     elif notes.DETAIL_DROPPED in totals.notes:
         lost = {Detail.GPUS: "processes", Detail.NODES: "GPUs", Detail.TOTALS: "nodes"}[summary.usage.detail]
         sentences.append(f"The job is too large for its comment to list {lost}. The totals are whole.")
+    if (busy_ms := summary.untimed_busy_ms) is not None:
+        sentences.append(f"Its processes kept a GPU busy for {units.spoken_duration(busy_ms)} in all.")
     if not summary.run.last.timed:
         sentences.append("Utilisation needs the job's length: give sacct's Start, End and AllocTRES as well.")
     elif not summary.run.elapsed_ms:

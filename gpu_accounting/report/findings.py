@@ -211,6 +211,8 @@ def _waits(summary: Summary, used: list[GpuUsage], limits: Thresholds) -> Iterat
     starts, ends = [gpu.first_start or 0 for gpu in used], [gpu.last_end or 0 for gpu in used]
     if not used or not all(starts) or not run.last.dated or any(row.suspended_seconds for row in run.rows):
         return
+    if summary.may_be_in_another_zone:
+        return
     long_seconds = max(limits.wait_minutes * 60, limits.wait_percent / 100 * run.elapsed_ms / 1000)
     if (seconds := min(starts) - run.start) >= long_seconds:
         yield Finding(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpu_accounting import units
@@ -11,11 +11,11 @@ from gpu_accounting.model.arithmetic import from_thousandths, known_max
 from gpu_accounting.model.metrics import Totals
 from gpu_accounting.model.readings import Identity, Process
 from gpu_accounting.model.record import Activity
-from gpu_accounting.model.selection import Selection
-from gpu_accounting.model.sums import Grouping
+from gpu_accounting.model.sums import Grouping, Sum
 from gpu_accounting.model.usage import GpuUsage
-from gpu_accounting.report import findings
+from gpu_accounting.report import bills, findings, parts
 from gpu_accounting.report.arrays import JobArray, findings_of, fold, runs_of
+from gpu_accounting.report.bills import Bill
 from gpu_accounting.report.findings import Finding
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.site_config import Site
@@ -24,8 +24,29 @@ from gpu_accounting.units import HOUR_MS
 
 
 def jobs(summaries: Sequence[Summary], site: Site) -> dict[str, Any]:
-    arrays = [_array(one, site) for one in fold(summaries) if isinstance(one, JobArray)]
+    arrays = [array(one, site) for one in fold(summaries) if isinstance(one, JobArray)]
     return {"jobs": [run(summary, site) for summary in summaries], **({"arrays": arrays} if arrays else {})}
+
+
+def bill_of(runs: Iterable[Sum | Summary], site: Site) -> Bill:
+    """The bill of whole runs."""
+    bill, grouping = Bill(), bills.priced(Grouping(), site)
+    for one in runs:
+        if isinstance(one, Sum):
+            bill.add_whole(one, site.rates)
+        else:
+            for part in parts.of(one, grouping):
+                bill.add_whole(part, site.rates, dated=one.run.last.dated)
+    return bill
+
+
+def _cost_and_co2(runs: Sequence[Summary], totals: Totals, site: Site) -> dict[str, Any]:
+    figures = bill_of(runs if site.rates else (), site).figures(totals, site)
+    return {key: figures[key] for key in ("cost", "co2_kg")}
+
+
+def _untimed_busy(busy_ms: int | None) -> dict[str, Any]:
+    return {} if busy_ms is None else {"busy_seconds": busy_ms / 1000}
 
 
 def facts(summary: Summary) -> dict[str, Any]:
@@ -49,11 +70,13 @@ def run(summary: Summary, site: Site) -> dict[str, Any]:
     return {
         **facts(summary),
         **summary.totals.public(),
+        **_untimed_busy(summary.untimed_busy_ms),
         **({"so_far": True} if summary.is_live or summary.age_seconds is not None else {}),
         **_freshness([summary]),
         "missing_nodes": summary.missing_nodes,
         "findings": _findings(findings.of(summary.as_if_ended(), site)),
         "gpus": [gpu(node, one) for node, one in summary.gpus],
+        **_cost_and_co2([summary], summary.totals, site),
     }
 
 
@@ -117,7 +140,7 @@ def _findings(found: Sequence[Finding]) -> list[dict[str, Any]]:
     ]
 
 
-def _array(array: JobArray, site: Site) -> dict[str, Any]:
+def array(array: JobArray, site: Site) -> dict[str, Any]:
     return {
         "job": array.label,
         "cluster": array.runs[0].run.last.cluster or None,
@@ -127,6 +150,7 @@ def _array(array: JobArray, site: Site) -> dict[str, Any]:
         "spread": array.spread,
         "outliers": [{"job": task, "utilization": share} for share, task in array.outliers],
         "findings": _findings(array.findings(site)),
+        **_cost_and_co2(array.runs, array.totals, site),
     }
 
 
@@ -136,16 +160,7 @@ def hours(totals: Totals) -> dict[str, Any]:
     return {**totals.public(), **totals.listed(), "idle_gpu_hours": idle_hours}
 
 
-def _cost(runs: Sequence[Summary], site: Site) -> Any:
-    from gpu_accounting.report.rollup import Rollup  # a single job's report does without it
-
-    priced = Rollup(Grouping(), Selection())
-    for one in runs:
-        priced.add(one)
-    return priced.result(site).total["cost"]
-
-
-def line(item: Summary | JobArray, site: Site) -> dict[str, Any]:
+def line(item: Summary | JobArray, site: Site, bill: Bill | None = None) -> dict[str, Any]:
     """A run, or a folded array, as one row of a list."""
     runs = runs_of(item)
     values = {
@@ -159,9 +174,15 @@ def line(item: Summary | JobArray, site: Site) -> dict[str, Any]:
         "model": sorted(
             {units.model(name) for one in runs for _, g in one.gpus if (name := g.identity.name)}
         ),
-        "cost": _cost(runs, site) if site.rates else None,
+        **(bill or bill_of(runs, site)).figures(item.totals, site),
+        "submit": runs[0].run.rows[0].submit or None,
+        "node_count": len(runs[0].run.nodes) or None,
+        "cpu_count": max(row.cpus for row in runs[0].run.rows) or None,
+        "gres": [f"{name}={count}" for name, count in (runs[0].run.rows[0].gres or {}).items() if count],
         "findings": [finding.code for finding in findings_of(item, site)],
     }
+    if isinstance(item, Summary) and (busy_ms := item.untimed_busy_ms) is not None:
+        values["busy_gpu_hours"] = busy_ms / HOUR_MS
     if isinstance(item, JobArray):
         states = {one.run.last.state for one in runs}
         values.update(

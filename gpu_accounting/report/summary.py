@@ -9,9 +9,11 @@ from functools import cached_property
 from gpu_accounting.errors import FormatError
 from gpu_accounting.formats import admin_comment, other_tools, upgrade
 from gpu_accounting.model import notes, trust
+from gpu_accounting.model.arithmetic import busy_ms, known_sum
 from gpu_accounting.model.measure import measure_node
 from gpu_accounting.model.metrics import Totals
 from gpu_accounting.model.record import Record
+from gpu_accounting.model.selection import FOREVER
 from gpu_accounting.model.trust import Trust
 from gpu_accounting.model.usage import GpuUsage, Usage, fuller
 from gpu_accounting.slurm.runs import Run
@@ -19,6 +21,7 @@ from gpu_accounting.slurm.runs import Run
 # A node is silent once its next interim record is this late: a fifth of a period, and a delivery.
 _OVERDUE = 1.2
 _DELIVERY_SECONDS = 5
+_LEAST_ZONE_SECONDS = 25 * 60  # zones are at least half an hour apart
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,26 @@ class Summary:
 
     @property
     def idle_ms(self) -> int | None:
-        return None if self.totals.busy_ms is None else self.totals.measured_ms - self.totals.busy_ms
+        return self.totals.idle_ms
+
+    @property
+    def may_be_in_another_zone(self) -> bool:
+        """Whether Slurm's local times are at odds with the comment's, which hold in every zone."""
+        run = self.run
+        if not run.last.has_local_times or len(run.rows) > 1 or not run.end:
+            return False
+        if epilogs := [
+            node.epilog_ms / 1000 for node in self.usage.nodes if node.epilog_ms and not node.is_lost
+        ]:
+            return all(abs(epilog - run.end) > _LEAST_ZONE_SECONDS for epilog in epilogs)
+        return not self.usage.reported.measured_ms and other_tools.has_only_others_processes(run)
+
+    @property
+    def untimed_busy_ms(self) -> int | None:
+        """The busy time of the processes of a run whose length is unknown. It counts in no sum."""
+        if self.run.last.timed or self.usage.counted:
+            return None
+        return known_sum(busy_ms(gpu.processes, FOREVER * 1000) for _, gpu in self.gpus if gpu.processes)
 
     @property
     def has_record(self) -> bool:

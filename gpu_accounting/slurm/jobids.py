@@ -10,6 +10,9 @@ from gpu_accounting.errors import UsageError
 from gpu_accounting.slurm.runs import Row, Run
 
 _ID = re.compile(r"([0-9]{1,10})(?:_([0-9]{1,10})|\+([0-9]{1,10}))?(?:\.[\w+]+)?")
+# Several tasks, as squeue and sacct print them, or as a list folds them. squeue can cut them off.
+_TASKS = re.compile(r"([0-9]{1,10})_\[(x[0-9]+|[0-9,:%.-]*)(\]?)")
+_MOST_TASKS = 1000  # more than these stand for the whole array
 _LARGEST = 0xFFFFFFFD  # Slurm keeps the two values above this for "none" and "infinite"
 
 
@@ -17,6 +20,7 @@ class JobId(NamedTuple):
     number: int
     task: int | None = None
     offset: int | None = None
+    cluster: str = ""  # as in 1234;lab, from sbatch --parsable
 
     def __str__(self) -> str:
         if self.task is not None:
@@ -24,6 +28,8 @@ class JobId(NamedTuple):
         return str(self.number) if self.offset is None else f"{self.number}+{self.offset}"
 
     def selects(self, row: Row) -> bool:
+        if self.cluster and row.cluster and self.cluster != row.cluster:
+            return False
         if self.task is not None:
             return row.array_job == self.number and _has_task(row.array_tasks, self.task)
         if self.offset is not None:
@@ -31,23 +37,43 @@ class JobId(NamedTuple):
         return self.number in (row.job_id, row.array_job, row.het_job)
 
 
+def _task_ranges(tasks: str) -> list[range]:
+    spans = re.findall(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d{0,9}))?)?", tasks.partition("%")[0])
+    return [range(int(low), int(high or low) + 1, int(step or 1)) for low, high, step in spans]
+
+
 def _has_task(tasks: str, task: int) -> bool:
-    for low, high, step in re.findall(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", tasks.partition("%")[0]):
-        if task in range(int(low), int(high or low) + 1, int(step or 1)):
-            return True
-    return False
+    """sacct ends a long list of pending tasks with dots, which may stand for any later task."""
+    whole, dots, _ = re.sub(r"[^,\[]*\.\.\.", "...", tasks).partition("...")
+    ranges = _task_ranges(whole)
+    return any(task in one for one in ranges) or bool(dots and all(task >= one.stop for one in ranges))
 
 
 def parse(texts: Iterable[str]) -> list[JobId]:
     """A step stands for its job, since the driver's records name no step."""
     ids = []
-    for word in " ".join(texts).replace(",", " ").split() or [""]:
-        match = _ID.fullmatch(word)
-        if not match or not int(match[1]) or any(int(part or 0) > _LARGEST for part in match.groups()):
-            raise UsageError(f"{word!r} is not a job id", "write one like 1234, 1234_7, 123+1 or 1234.batch")
-        task, offset = (None if part is None else int(part) for part in match.groups()[1:])
-        ids.append(JobId(int(match[1]), task, offset))
+    for word in re.findall(r"(?:\[[^\]\s]*\]?|[^,\s])+", " ".join(texts)) or [""]:
+        job, _, cluster = word.partition(";")
+        ids += [one._replace(cluster=cluster.lower()) for one in _parse_one(job, word)]
     return list(dict.fromkeys(ids))
+
+
+def _parse_one(job: str, word: str) -> list[JobId]:
+    if several := _TASKS.fullmatch(job):
+        number, tasks, closed = several.groups()
+        ranges = _task_ranges(tasks) if closed and not tasks.startswith("x") and "." not in tasks else []
+        if not 0 < sum(map(len, ranges)) <= _MOST_TASKS:
+            return _parse_one(number, word)
+        return [one for tasks in ranges for task in tasks for one in _parse_one(f"{number}_{task}", word)]
+    match = _ID.fullmatch(job)
+    if not match or not int(match[1]) or any(int(part or 0) > _LARGEST for part in match.groups()):
+        raise UsageError(f"{word!r} is not a job id", "write one like 1234, 1234_7, 123+1 or 1234.batch")
+    task, offset = (None if part is None else int(part) for part in match.groups()[1:])
+    return [JobId(int(match[1]), task, offset)]
+
+
+def clusters_of(ids: Iterable[JobId]) -> frozenset[str]:
+    return frozenset(one.cluster for one in ids if one.cluster)
 
 
 def select(ids: Iterable[JobId], runs: Iterable[Run]) -> tuple[list[Run], list[JobId]]:

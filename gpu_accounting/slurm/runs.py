@@ -9,6 +9,8 @@ from functools import cached_property
 from gpu_accounting.slurm import hostlist
 from gpu_accounting.slurm.gres import count_of
 
+MOST_GPUS = 1_000_000  # a row with more is damaged
+
 
 @dataclass(frozen=True)
 class Row:
@@ -42,6 +44,7 @@ class Row:
     # Saved sacct text can lack the columns. Then `start` is made up, and if not `timed` so is the length.
     dated: bool = True
     timed: bool = True
+    has_local_times: bool = False  # they are right only if this host is in the zone where they were saved
 
     @property
     def label(self) -> str:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu_accounting.errors import FormatError, SourceError
-from gpu_accounting.slurm import commands
+from gpu_accounting.errors import Code, FormatError, SourceError
+from gpu_accounting.slurm import commands, sacctmgr
 from gpu_accounting.slurm.gres import count_of
-from gpu_accounting.slurm.runs import Row
+from gpu_accounting.slurm.runs import MOST_GPUS, Row
 
 # What we ask for. Any field may hold newlines but the first and the last.
 FIELDS = (
@@ -62,7 +63,7 @@ def ask(options: Sequence[str]) -> Iterator[list[str]]:
             "sacct",
             *layout,
             *options,
-            env=commands.environment(users_cluster=True),
+            env={**commands.environment(users_cluster=True), "SLURM_BITSTR_LEN": "0"},  # whole lists of tasks
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -76,7 +77,9 @@ def ask(options: Sequence[str]) -> Iterator[list[str]]:
         errors.seek(0)
         said = errors.read()
     if "too wide of a date range" in said.lower():
-        raise SourceError("slurmdbd refuses so wide a window (MaxQueryTimeRange)", "ask for less")
+        raise SourceError(
+            "slurmdbd refuses so wide a window (MaxQueryTimeRange)", "ask for less", Code.TOO_WIDE
+        )
     # sacct can exit 0 after failing to reach slurmdbd.
     if child.returncode or (not answered and "error" in said):
         raise commands.failure("sacct", child.returncode, said)
@@ -85,6 +88,29 @@ def ask(options: Sequence[str]) -> Iterator[list[str]]:
             "sacct failed: its output does not have the columns that were asked for",
             "check that it is Slurm's own",
         )
+
+
+def ask_between(options: Sequence[str], start: float, end: float) -> Iterator[list[str]]:
+    """As `ask`, for a window. One that slurmdbd finds too wide is asked for in pieces."""
+    first = max(10**6, int(start))  # sacct refuses earlier or later values than these
+    last = max(first, int(min(end, time.time()))) + 1
+    try:
+        yield from ask([*options, f"--starttime=uts{first}", f"--endtime=uts{last}"])
+        return
+    except SourceError as error:
+        if error.code is not Code.TOO_WIDE or not (widest := sacctmgr.longest_query_seconds()):
+            raise
+    edges = [*range(first, last, widest), last]
+    for low, high in zip(edges, edges[1:]):
+        for values in ask([*options, f"--starttime=uts{low}", f"--endtime=uts{high}"]):
+            # A row that spans a cut comes with both pieces. It counts in the one in which it began.
+            began = max(read_time(values[FIELDS.index(name)]) for name in ("Submit", "Start"))
+            if (low == first or began >= low) and (high == last or began < high):
+                yield values
+
+
+def is_step(label: str) -> bool:
+    return "." in label and "..." not in label  # a pending array's tasks can end in dots
 
 
 def is_job_id(label: str, raw: str) -> bool:
@@ -134,9 +160,14 @@ def read_row(
     number, task, offset = job.groups()
     text, tres, state = line.get("AdminComment", ""), line.get("AllocTRES"), line.get("State", "")
     gres = None if tres is None else read_tres(tres)
+    if count_of(gres, "gpu") > MOST_GPUS:
+        raise FormatError(f"it has more GPUs than the limit of {MOST_GPUS:,}")
     start, end = read_time(line.get("Start", "")), read_time(line.get("End", ""))
     given = line.get("ElapsedRaw") or line.get("Elapsed")
     elapsed = read_elapsed(given) if given else None
+    if elapsed is None and start and end and line.get("Suspended"):
+        elapsed = max(0, end - start - read_elapsed(line["Suspended"]))
+        given = str(elapsed)
     waiting = state == "PENDING" or (task or "").startswith("[")
     if by_comment and (tres is None or not (given or (start and end))):
         seconds, gpus = by_comment(text)
@@ -147,7 +178,9 @@ def read_row(
         start = end - (elapsed or 0) if dated else _UNDATED
     if ("End" not in line or not dated) and start and state not in ("RUNNING", "SUSPENDED"):
         end = start + (elapsed or 0)
-    if end and elapsed and end - start < elapsed <= end - start + 3600:
+    if end and elapsed and end - start < elapsed < end - start + 60:
+        end = start + elapsed  # a spreadsheet has dropped the seconds
+    elif end and elapsed and end - start < elapsed <= end - start + 3600:
         end += 3600  # local times, around the hour that repeats
     return Row(
         cluster=line.get("Cluster", ""),
@@ -161,6 +194,7 @@ def read_row(
         reached=start + (elapsed or 0) if start and not end else 0,
         dated=dated,
         timed=elapsed is not None or ("Start" in line and bool(read_time(line.get("End", "")))),
+        has_local_times=":" in (line.get("End") or line.get("Start", "")),
         nodelist=line.get("NodeList", ""),
         gres=gres,
         requested_gpus=count_of(read_tres(line["ReqTRES"]), "gpu") if line.get("ReqTRES") else None,

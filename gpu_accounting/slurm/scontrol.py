@@ -91,4 +91,4 @@ def held_on(text: str, node: str) -> list[list[int]]:
 def nodes(*names: str, cluster: str | None = None) -> list[Node]:
     """Ask for these nodes, or for all."""
     where = [f"--clusters={cluster}"] if cluster else []
-    return read_nodes(commands.ask_if_known("scontrol", *where, "-d", "show", "node", *names))
+    return read_nodes(commands.ask_if_known("scontrol", *where, "--all", "-d", "show", "node", *names))

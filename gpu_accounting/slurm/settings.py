@@ -11,7 +11,7 @@ from functools import cached_property
 
 from gpu_accounting.errors import SourceError
 from gpu_accounting.slurm import commands, conf
-from gpu_accounting.slurm.gres import KINDS
+from gpu_accounting.slurm.gres import KINDS, read_gres
 from gpu_accounting.system import programs
 from gpu_accounting.system.rootfs import RootFs
 
@@ -59,6 +59,18 @@ class SlurmSettings:
         if any(self.lists("PrologFlags", flag) for flag in _IMPLY_ALLOC):
             return None
         return ",".join([*self.items("PrologFlags"), "Alloc"])
+
+    def unstored_types(self) -> list[str]:
+        """The types of GPU on the site's nodes that AccountingStorageTRES lacks. Rates go by them."""
+        types = {
+            item.type
+            for pairs in self.lines
+            if "nodename" in pairs
+            for item in read_gres(pairs.get("gres", ""))
+            if item.kind == "gpu"
+        }
+        names = [f"gres/gpu:{name}" for name in sorted(types - {""})]
+        return [name for name in names if not self.lists("AccountingStorageTRES", name)]
 
     def unstored_tres(self) -> list[str]:
         """The kinds of GPU that the site hands out, and that AccountingStorageTRES lacks."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
 from datetime import date, datetime, timedelta
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_accounting.errors import UsageError
@@ -14,7 +16,7 @@ _UNIT_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "wee
 _SHORT_UNITS = {"secs": "s", "mins": "m", "hr": "h", "hrs": "h"}
 _HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _SPELLING = re.compile(
-    r"(?:(?P<near>today|tomorrow)|(?P<y>\d{4})-(?P<m>\d\d?)-(?P<d>\d\d?)"
+    r"(?:(?P<near>yesterday|today|tomorrow)|(?P<y>\d{4})-(?P<m>\d\d?)-(?P<d>\d\d?)"
     r"|(?P<month>\d\d?(?=[/.])|\d\d)[/.]?(?P<day>\d\d?)(?:[/.]?(?P<year>\d\d))?(?!:))?"
     rf"[-t ]*(?:(?P<named>{'|'.join(_HOURS)})|(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d))? *(?P<half>[ap]m)?)?",
     re.ASCII,
@@ -27,7 +29,7 @@ def parse(text: str, now: float) -> int:
     except (ValueError, OverflowError) as error:
         raise UsageError(
             f"{text!r} is not a time",
-            "write one like 2025-03-30, 2025-03-30T14:00, 14:00, 03/30 or now-7days",
+            "write one like 2025-03-30, 2025-03-30T14:00, 2025-03, 14:00, yesterday or now-7days",
         ) from error
 
 
@@ -39,12 +41,14 @@ def _parse(text: str, now: float) -> int:
         return max(0, int(now) + int(match[1] or 0) * sizes[0])
     if match := re.fullmatch(r"uts(\d{1,10})", text):
         return int(match[1])
-    match = _SPELLING.fullmatch(text)
+    match = _SPELLING.fullmatch(f"{text}-1" if re.fullmatch(r"[0-9]{4}-[0-9]{1,2}", text) else text)
     if not match or not any(match.groups()):
         raise ValueError(text)
     day = date.fromtimestamp(now)
     if match["near"] == "tomorrow":
         day += timedelta(days=1)
+    elif match["near"] == "yesterday":
+        day -= timedelta(days=1)
     elif match["y"]:
         day = date(int(match["y"]), int(match["m"]), int(match["d"]))
     elif match["month"]:
@@ -89,7 +93,11 @@ class Bucket(NamedTuple):
 
 def bucket(period: str, moment: float) -> Bucket:
     """The day, ISO week or month that holds a moment."""
-    first = date.fromtimestamp(moment)
+    return _bucket(period, date.fromtimestamp(moment), time.tzname, time.timezone)
+
+
+@lru_cache(maxsize=4096)
+def _bucket(period: str, first: date, *_zone: object) -> Bucket:
     if period == "day":
         name, after = first.isoformat(), first + timedelta(1)
     elif period == "week":

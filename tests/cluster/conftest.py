@@ -15,7 +15,11 @@ def plain_cluster(deb, can_run_cluster):
 
 @pytest.fixture(scope="session")
 def private_cluster(deb, can_run_cluster):
-    """One with PrivateData and the ledger, for tests that break something and then mend it."""
-    with Cluster(SLURM, deb=deb, slurm_conf=["PrivateData=jobs"], packages=["reportseff"]) as made:
+    """One with limits on users and the ledger, for tests that change something and then put it back."""
+    limits = {
+        "slurm_conf": ["PrivateData=jobs"],
+        "slurmdbd_conf": ["PrivateData=jobs", "MaxQueryTimeRange=7-0"],
+    }
+    with Cluster(SLURM, deb=deb, packages=["reportseff"], **limits) as made:
         made.add_ledger()
         yield made

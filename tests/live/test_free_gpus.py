@@ -32,16 +32,16 @@ def counts(content):
 def test_every_gpu_is_allocated_free_or_unavailable(report, release):
     recorded(report, release)
     assert report("--nodes").split("\n", 3)[3] == (
-        "Node    Model    GPUs  Alloc  Free  Unavail  CPUs   GiB  State\n"
-        "cloud1  h100        8      0     8        0     8   7.8  powered down\n"
-        "cloud2  h100        8      0     0        8     0   0.0  reserved\n"
-        "down1   h100        8      0     0        8     0   0.0  down\n"
+        "Node    Model    GPUs  Alloc  Free  Unavail  CPUs  Host GiB  State\n"
+        "cloud1  h100        8      0     8        0     8       7.8  powered down\n"
+        "cloud2  h100        8      0     0        8     0       0.0  reserved\n"
+        "down1   h100        8      0     0        8     0       0.0  down\n"
         # Two whole GPUs and two with shards. Of 64,000 MiB, jobs have 13,000 and the system 4,000.
-        "n1      gpu         4      4     0        0    25  45.8  mixed\n"
-        "n2      a100        1      1     0        0     0   0.0  draining\n"
+        "n1      gpu         4      4     0        0    25      45.8  mixed\n"
+        "n2      a100        1      1     0        0     0       0.0  draining\n"
         "n2      1g.5gb      2      1     0        1\n"
         "n2      3g.20gb     1      0     0        1\n"
-        "Total              32      6     8       18    33  53.7\n"
+        "Total              32      6     8       18    33      53.7\n"
         "\n"
         "Model    GPUs  Alloc  Free  Unavail\n"
         "gpu         4      4     0        0\n"
@@ -192,3 +192,14 @@ def test_free_names_the_nodes_that_it_cannot_judge(report):
         "Slurm does not say which GPUs of n1 are in use.",
         "No other node could take a GPU job now.",
     ]
+
+
+def test_min_memory_goes_by_the_gpus_own_memory_and_names_those_of_unknown_size(report):
+    recorded(report)
+    report.site("[GPUS]\nh100 = 80\n")
+    found = report.json("--nodes", "--min-memory", "20G")
+    assert [(one["model"], one["total"]) for one in found["models"]] == [("3g.20gb", 1), ("h100", 24)]
+    assert "does not give their memory: a100, gpu" in " ".join(report.errors.split())
+    assert "GPU GiB" in report("--free", "--min-memory", "40960M")
+    report("--free", "--min-memory", "81G")
+    assert report.status == 1

@@ -109,7 +109,7 @@ def test_the_example_site_file_is_valid():
     site = parse_site(
         (PROJECT / "etc/gpu-report.conf").read_text().replace("# low", "low").replace("# digest", "digest")
     )
-    assert (site.problems, site.thresholds, site.rates["1g.10gb"]) == ([], sites.Thresholds(), 0.4)
+    assert (site.problems, site.thresholds, site.rates.at(0)["1g.10gb"]) == ([], sites.Thresholds(), 0.4)
 
 
 def test_the_digest_has_a_mail_for_each_user_over_the_threshold(report, tmp_path):

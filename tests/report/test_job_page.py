@@ -129,14 +129,14 @@ def test_a_figure_shows_how_far_it_can_be_trusted(host, used, end, wanted):
     assert "Unused" not in done.stdout
 
 
-def test_long_names_still_fit_80_columns(host):
+def test_long_names_still_fit_80_columns(report):
     long = gpu(
         process(),
         identity=identity()._replace(name="NVIDIA RTX PRO 6000 Blackwell Server Edition MIG 1g.24gb"),
     )
-    done = show(host, line(AdminComment=comment_of(long)), options=["--processes"])
-    assert max(map(len, done.stdout.splitlines())) <= 80
-    assert "1g.24gb" in done.stdout
+    shown = report.on_a_terminal()(1234, "--processes", text=sacct.text(line(AdminComment=comment_of(long))))
+    assert max(map(len, shown.splitlines())) <= 80
+    assert "1g.24gb" in shown
 
 
 @pytest.mark.parametrize(

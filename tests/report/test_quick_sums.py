@@ -8,14 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_accounting.errors import UsageError
 from gpu_accounting.formats.merge import merged
 from gpu_accounting.model.measure import measure_node
 from gpu_accounting.model.selection import Selection
 from gpu_accounting.model.sums import Sum, group_by
+from gpu_accounting.report.bills import priced
 from gpu_accounting.report.rollup import Rollup
 from gpu_accounting.report.sources.from_text import TextSource
 from gpu_accounting.report.sources.source import SourceOptions
-from gpu_accounting.site_config import Site
+from gpu_accounting.site_config import parse_site
 from gpu_accounting.slurm.sacct import FIELDS
 from tests.support.sacct import job, line, text
 from tests.support.samples import END, START, gpu, process, record, run
@@ -98,6 +100,9 @@ PIECES = [
 ]
 
 
+SITE = parse_site("[RATES]\ndefault = 2\na100 = 3\n[RATES 2023-11-15]\na100 = 5\n")
+
+
 @st.composite
 def lines(draw):
     """A line, with up to three stretches of its fields replaced."""
@@ -113,10 +118,10 @@ def lines(draw):
 
 
 def rolled_up(items, grouping, selection):
-    rollup = Rollup(grouping, selection)
+    rollup = Rollup(grouping, selection, SITE)
     for item in items:
         rollup.add(item)
-    groups, total = rollup.result(Site(rates={"default": 2, "a100": 3}))
+    groups, total, _ = rollup.result()
     return [
         {**row.pop("unmeasured_gpu_hours"), **row, "notes": str(row["notes"])} for row in [*groups, total]
     ]
@@ -126,13 +131,23 @@ def rolled_up(items, grouping, selection):
 @given(
     st.lists(lines(), min_size=1, max_size=4),
     st.sets(st.sampled_from(["JobID", "Submit", "ElapsedRaw", "NodeList", "ReqTRES"]), max_size=2),
-    st.sampled_from([["user"], ["account", "day"], ["month"], ["cluster", "qos", "partition"]]),
+    st.sampled_from(
+        [
+            ["user"],
+            ["account", "day"],
+            ["month"],
+            ["cluster", "qos", "partition"],
+            ["node", "name"],
+            ["model"],
+        ]
+    ),
     st.sampled_from(
         [
             Selection(),
             Selection(START + 100, START + DAY),
             Selection(END, END + 1),
             Selection(users=frozenset({"alice"}), names=frozenset({"train"})),
+            Selection(names=frozenset({"tr*"}), below=85, min_gpu_hours=0.1),
         ]
     ),
     st.booleans(),
@@ -141,11 +156,15 @@ def test_sums_and_warnings_are_those_of_whole_runs_on_any_input(
     found, absent, keys, selection, empty_means_idle
 ):
     saved = text(*found, columns=[name for name in FIELDS if name not in absent]).splitlines(keepends=True)
-    grouping, results, warnings = group_by(*keys), [], []
-    for read in (TextSource.sums, TextSource.runs):
+    grouping, results, warnings = priced(group_by(*keys), SITE), [], []
+    for is_quick in (True, False):
         warnings.append([])
         source = TextSource(SourceOptions(warnings[-1].append, empty_means_idle=empty_means_idle), saved)
-        results.append(rolled_up(read(source, selection, grouping), grouping, selection))
+        try:
+            items = source.sums(selection, grouping) if is_quick else source.runs(selection)
+            results.append(rolled_up(items, grouping, selection))
+        except UsageError as error:
+            results.append([{"refused": str(error)}])
     quick, general = results
     assert quick == [pytest.approx(row) for row in general]
     assert warnings[0] == warnings[1]

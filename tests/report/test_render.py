@@ -30,7 +30,7 @@ VIEWS = {"job": ["-j", "1,2", "--processes"], "list": [], "roll-up": ["--group-b
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_a_table_fits_80_columns_of_plain_ascii(report, view):
-    shown = report(*view, text=SAVED)
+    shown = report.on_a_terminal()(*view, text=SAVED)
     assert report.status == 0
     assert shown.isascii()
     assert "\x1b" not in shown
@@ -57,7 +57,7 @@ def test_wide_characters_and_combining_marks_are_aligned(report, monkeypatch):
 
 def test_a_long_name_of_wide_characters_is_cut_to_fit(report, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
-    shown = report("-o", "job,name,utilization", text=text(job(1, 50, JobName="\u8a13" * 70)))
+    shown = report.on_a_terminal()("-o", "job,name,utilization", text=text(job(1, 50, JobName="\u8a13" * 70)))
     [line] = [line for line in shown.splitlines() if "\u8a13" in line]
     assert 78 <= len(line) + line.count("\u8a13") <= 80
 

@@ -92,7 +92,7 @@ def test_without_a_header_it_is_user_jobid_and_comment(report):
     ("saved", "options", "words"),
     [
         (
-            'JobID     User AdminComment\n------ ------- ------------\n1        alice {"gpu_acco+\n',
+            'JobID     User AdminComment\n------ ------- ------------\n1        alice {"gpu_accou+\n',
             "",
             "run sacct with -P",
         ),

@@ -63,7 +63,7 @@ def test_times_are_spelled_as_for_sacct(in_zone, spelling, wanted):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["", "yesterday", "2025-02-30", "25:00", "13:00pm", "now-7dogs", "30/03", "7"]
+    "spelling", ["", "last week", "2025-13", "2025-02-30", "25:00", "13:00pm", "now-7dogs", "30/03", "7"]
 )
 def test_a_bad_time_is_named(spelling):
     with pytest.raises(UsageError, match="is not a time"):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 
 from gpu_accounting.cli import report
 from gpu_accounting.slurm import sacct_text
@@ -11,6 +12,13 @@ class Reporter:
     def __init__(self, host, monkeypatch, capsys):
         self.host, self._monkeypatch, self._capsys = host, monkeypatch, capsys
         self.status, self.errors = None, ""
+
+    def on_a_terminal(self, columns=80):
+        """From now on it prints to a terminal so wide, without colour."""
+        self._monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+        self._monkeypatch.setenv("COLUMNS", str(columns))
+        self._monkeypatch.setenv("NO_COLOR", "1")
+        return self
 
     def site(self, text):
         (self.host.directory / "gpu-report.conf").write_text(text)

@@ -58,7 +58,7 @@ class Audit:
         self.lost, self.twice, self.wrong, self.rows_lost, self.rolled_back = [], [], [], [], []
         self.untold = []  # records that no hook could make
         self.no_energy = []
-        self._watch = soak.watch
+        self._watch, self._slurm = soak.watch, cluster.slurm
         self.doubtful = []
         self.aside = [f"{node}: {name}" for node in NODES for name in _folder(cluster, node, "aside")]
         self.waiting = {node: _folder(cluster, node, "waiting") for node in NODES}
@@ -123,6 +123,7 @@ class Audit:
         printed = [load for load in printed if load not in doubtful]
         self.counts["records"] += len(told)
         self.counts["processes"] += len(printed)
+        printed += self._of_shards_beside(row, entries)
         comments = [_from_comment(row.comment)] if row.comment else []
         for place, found in (("comment", comments), ("ledger", entries)):
             name = f"{run} in the {place}"
@@ -136,6 +137,23 @@ class Audit:
                 self._check_shard(name, row, printed, found[0])
             else:
                 self._check_gpus(name, row, told, printed, found[0], bool(doubtful))
+
+    def _of_shards_beside(self, row, entries):
+        """The work of shard jobs that Slurm 22.05 started on a GPU that this run held whole.
+
+        Without the watcher a figure is the GPU's work while the job held it, whoever did that work.
+        """
+        if self._slurm != "22.05" or row.shards or self._watch:
+            return []
+        beside = [
+            load
+            for run, other in self.runs.items()
+            if other.shards and other.start <= row.end and other.end >= row.start
+            for load in self.loads[run]
+            if any(load in stored.processes for stored in entries)
+        ]
+        self.counts["processes of shard jobs that Slurm put on a GPU that was held whole"] += len(beside)
+        return beside
 
     def _check_shard(self, name, row, printed, stored):
         share = row.shards / SHARDS_PER_GPU

@@ -17,8 +17,9 @@ from gpu_accounting.db import connection, migrate
 from gpu_accounting.delivery.flush import Flush
 from gpu_accounting.errors import SourceError, UsageError
 from gpu_accounting.model.selection import Selection
-from gpu_accounting.report.build import ReportRequest
+from gpu_accounting.report import build
 from gpu_accounting.report.render import terminal
+from gpu_accounting.report.request import ReportRequest
 from gpu_accounting.report.sources.choice import open_source
 from gpu_accounting.report.sources.source import SourceOptions
 from gpu_accounting.site_config import SITE_CONFIG_NAME, parse_site
@@ -91,16 +92,15 @@ def tour(directory: Path | None, style: terminal.Style) -> str:
         if outcome.folder != DELIVERED:
             raise SourceError(f"the demo could not deliver {outcome.entry.name}: {outcome.reason}")
     (directory / SITE_CONFIG_NAME).write_text(_SITE)
-    report = ReportRequest(Selection(), parse_site(_SITE), [JobId(_SHOWN_JOB)], style=style).answer(
-        open_source("db", config, SourceOptions(print))
-    )
+    request = ReportRequest(Selection(), parse_site(_SITE), [JobId(_SHOWN_JOB)], style=style)
+    report = build.answer(request, open_source("db", config, SourceOptions(print)))
     command = shlex.join([_gpu_report(), "--config", str(path)])
     introduction = (
         f"This is a demo: jobs {_FIRST_JOB} to {last_job}, their users and their GPUs are simulated."
         " They were recorded and delivered as real ones are, into SQLite."
     )
     commands = "\n".join(f"# {what}\n{command} {options}" for what, options in _TOUR)
-    return "\n\n".join([terminal.paragraph(introduction), report.output, "Try these:", commands])
+    return "\n\n".join([terminal.paragraph(introduction), "".join(report.pieces), "Try these:", commands])
 
 
 def _gpu_report() -> str:

@@ -249,6 +249,11 @@ def storage(host: Host) -> Results:
         yield warning(
             f"AccountingStorageTRES lacks {', '.join(lacking)}, so Slurm does not store all that a job"
             " was given, and one without a record can go unnoticed",
-            _edit(slurm, f"set AccountingStorageTRES={','.join([*tracked, *lacking])}"),
+            _edit(
+                slurm, f"set AccountingStorageTRES={','.join([*tracked, *lacking, *slurm.unstored_types()])}"
+            ),
         )
-    yield ok("slurmdbd stores jobs, and how many GPUs each held")
+    tip = ""
+    if types := slurm.unstored_types():
+        tip = f"; to bill jobs without a record by type, add {','.join(types)} to AccountingStorageTRES"
+    yield ok(f"slurmdbd stores jobs, and how many GPUs each held{tip}")

@@ -37,7 +37,7 @@ def for_site(slurm: SlurmSettings) -> Advice:
     advice = Advice()
     for hook in HOOKS:
         _place(slurm, hook, advice)
-    if lacking := slurm.unstored_tres():
+    if lacking := slurm.unstored_tres() + slurm.unstored_types():
         key = "AccountingStorageTRES"
         advice.replace(key, slurm.values(key), [",".join(slurm.items(key) + lacking)])
     return advice

@@ -45,7 +45,7 @@ def jobs(
         if unfold or processes or item.task_count <= _UNFOLDED_TASKS:
             blocks += [block for summary in item.runs for block in titled(summary, [])]
         else:
-            blocks.append(list_page.table([job_rows.line(item, site)], [], site))
+            blocks.append(list_page.table(list_page.ListRows.of([item], site), columns.Choice(), site))
         blocks += [Text([item.describe()]), *advice(item.findings(site))]
     if blocks and len(summaries) > 1:
         total = add(summary.totals for summary in summaries)
@@ -76,7 +76,7 @@ def run(title: str, summary: Summary, found: Sequence[Finding], *, processes: bo
     gpus = list(gpu_rows(summary))
     blocks: list[Block] = [
         Heading(f"{title}: {row.name}" if row.name else title, ", ".join(filter(None, facts))),
-        Table(columns.GPU, gpus, total, keys=2),
+        Table([*columns.GPU, columns.energy_in_one_unit([*gpus, total])], gpus, total, keys=2),
         *_watched([gpu for gpu in gpus if "timeline" in gpu]),
         RunChart(summary),
     ]

@@ -7,9 +7,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from gpu_accounting.model import trust
 from gpu_accounting.model.selection import Selection
-from gpu_accounting.model.sums import group_by
-from gpu_accounting.report import columns, job_rows
+from gpu_accounting.model.sums import Grouping, group_by
+from gpu_accounting.report import columns, entries, job_rows
+from gpu_accounting.report.arrays import JobArray
+from gpu_accounting.report.bills import priced
+from gpu_accounting.report.entries import Entry
 from gpu_accounting.report.pages.rollup_page import group_columns
 from gpu_accounting.report.render.blocks import Bars, Block, Heading, Table
 from gpu_accounting.report.rollup import Rollup
@@ -18,42 +22,50 @@ from gpu_accounting.site_config import Site
 from gpu_accounting.slurm import times
 from gpu_accounting.units import HOUR_MS
 
+_KEYS = ("user", "account", "model")
 _TOP = 25
 _MOST_BARS = 92
 
 
 class Idlest:
-    """Keeps so many of the runs with the most idle time."""
+    """Keeps so many of the lines, each a run or an array, with the most idle time."""
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._heap: list[tuple[int, int, Summary]] = []
+        self._heap: list[tuple[int, int, Sequence[Entry]]] = []
         self._order = itertools.count()
 
-    def add(self, summary: Summary) -> None:
+    def add(self, idle_ms: int | None, line: Sequence[Entry]) -> None:
         keep = heapq.heappush if len(self._heap) < self._most else heapq.heappushpop
-        keep(self._heap, (summary.idle_ms or 0, next(self._order), summary))
+        keep(self._heap, (idle_ms or 0, next(self._order), line))
 
-    def rising(self) -> list[Summary]:
-        return [summary for *_, summary in sorted(self._heap)]
+    def items(self) -> list[Summary | JobArray]:
+        """The most idle first."""
+        return [entries.as_item(line) for *_, line in sorted(self._heap, reverse=True)]
 
 
 class Overview:
     """Gathers, in bounded memory, what a period's charts and its tables of idleness show."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._rollups = {key: Rollup(group_by(key), selection) for key in ("day", "user", "account", "model")}
+    def __init__(self, selection: Selection, site: Site, beside: Grouping) -> None:
+        """`beside` is the grouping of the page that it is part of."""
+        self._by_day = Rollup(group_by("day"), selection, site)
+        self._by_owner = Rollup(group_by(*_KEYS), selection, site)
+        more = tuple(key for key in _KEYS if key not in beside.keys)
+        self.grouping = priced(Grouping(beside.keys + more, optional=more), site)  # what to ask of a source
+        self.fields = self.grouping.fields
         self._selection = selection
         self._spread_ms = [0.0] * 10
         self._idlest = Idlest(_TOP)
 
-    def add(self, summary: Summary) -> None:
-        for rollup in self._rollups.values():
-            rollup.add(summary)
-        if summary.trust.is_whole:
-            place = min(9, int((summary.totals.utilization or 0) // 10))
-            self._spread_ms[place] += summary.totals.measured_ms * _share_within(summary, self._selection)
-            self._idlest.add(summary)
+    def add(self, entry: Entry) -> None:
+        self._by_day.add(entry, self.fields)
+        self._by_owner.add(entry, self.fields)
+        totals = entry.totals
+        if totals.busy_ms is not None and trust.of(totals).is_whole:
+            place = min(9, int(10 * totals.busy_ms // totals.measured_ms))
+            self._spread_ms[place] += totals.measured_ms * _share_within(entry, self._selection)
+            self._idlest.add(totals.idle_ms, [entry])
 
     def blocks(self, site: Site) -> list[Block]:
         spread = [(f"{10 * n}-{10 * n + 10} %", [ms / HOUR_MS]) for n, ms in enumerate(self._spread_ms)]
@@ -61,21 +73,21 @@ class Overview:
             Heading("Allocated against busy"),
             Bars(
                 ["allocated", "measured", "busy"],
-                _over_time(self._rollups["day"].result(site).groups),
+                _over_time(self._by_day.result().groups),
                 "GPU-hours",
             ),
             Heading("Spread of utilisation", "measured GPU-hours, by the utilisation of their job"),
             Bars(["measured"], spread, "GPU-hours"),
         ]
-        for key in ("user", "account", "model"):
-            rows, total = self._rollups[key].result(site)
+        for key in _KEYS:
+            rows, total, _ = self._by_owner.result([key])
             rows.sort(key=lambda row: -(row["idle_gpu_hours"] or 0))
             blocks += [
                 Heading(f"Most idle, by {key}"),
-                Table(group_columns([key], [], total, site), rows[:_TOP]),
+                Table(group_columns([key], columns.Choice(), total, site), rows[:_TOP]),
             ]
         keys = ["job", "name", "user", "gpu_count", "gpu_hours", "idle_gpu_hours", "utilization", "findings"]
-        lines = [job_rows.line(summary, site) for summary in reversed(self._idlest.rising())]
+        lines = [job_rows.line(item, site) for item in self._idlest.items()]
         return [
             *blocks,
             Heading("Most idle jobs", "each counted whole"),
@@ -83,12 +95,12 @@ class Overview:
         ]
 
 
-def _share_within(summary: Summary, selection: Selection) -> float:
+def _share_within(entry: Entry, selection: Selection) -> float:
     """How much of a run that has ended lies in the window."""
-    run = summary.run
-    if not run.last.dated or run.end <= run.start:
+    span = entry.run if isinstance(entry, Summary) else entry
+    if span.end <= span.start or (isinstance(entry, Summary) and not entry.run.last.dated):
         return 1
-    return max(0, min(run.end, selection.end) - max(run.start, selection.start)) / (run.end - run.start)
+    return max(0, min(span.end, selection.end) - max(span.start, selection.start)) / (span.end - span.start)
 
 
 def _over_time(days: list[dict[str, Any]]) -> list[tuple[str, Sequence[float]]]:

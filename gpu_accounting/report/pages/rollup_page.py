@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from gpu_accounting import units
 from gpu_accounting.model import notes
-from gpu_accounting.model.selection import Selection
 from gpu_accounting.report import columns, explain
-from gpu_accounting.report.columns import Column
+from gpu_accounting.report.bills import Bill
+from gpu_accounting.report.columns import Choice, Column
 from gpu_accounting.report.render.blocks import Block, Cells, Heading, Table, Text
 from gpu_accounting.site_config import Site
 
+_SUMMED_DIGITS = {
+    "cost": 2,
+    **dict.fromkeys(("gpu_hours", "measured_gpu_hours", "busy_gpu_hours", "idle_gpu_hours"), 1),
+    **dict.fromkeys(("kwh", "co2_kg", "slice_hours", "unpriced_hours"), 1),
+}
 
-def group_columns(keys: Sequence[str], chosen: Sequence[Column], total: Cells, site: Site) -> list[Column]:
-    if not chosen:
-        extra = {"cost": site.rates, "co2_kg": site.co2_grams_per_kwh, "slice_hours": total["slice_hours"]}
-        chosen = columns.choose(
-            columns.GROUP, [*columns.GROUP_DEFAULT, *(key for key in extra if extra[key])]
-        )
-    return columns.priced(
-        [*columns.choose(columns.GROUP, keys), *(c for c in chosen if c.key not in keys)], site
-    )
+
+def group_columns(keys: Sequence[str], choice: Choice, total: Cells, site: Site) -> list[Column]:
+    figures = choice.keys([*columns.GROUP_DEFAULT, *columns.billed(site, total)])
+    return columns.priced(columns.choose(columns.GROUP, dict.fromkeys([*keys, *figures])), site)
+
+
+def round_to_add_up(rows: Sequence[dict[str, Any]]) -> None:
+    """Give the rows of all groups the values that people see, so that each column adds up to its total."""
+    for key, digits in _SUMMED_DIGITS.items():
+        for row, value in zip(rows, units.rounded_to_add_up([row[key] or 0 for row in rows], digits)):
+            if row[key] and value != round(row[key], digits):
+                row.setdefault("rounded", {})[key] = value
 
 
 def page(
@@ -29,7 +38,8 @@ def page(
     rows: Sequence[Cells],
     total: Cells,
     shown: Sequence[Column],
-    selection: Selection,
+    bill: Bill,
+    scope: str,
     site: Site,
 ) -> list[Block]:
     sentences = [explain.SHARE_OF_MEASURED, "Energy is that of the GPUs alone, where it was measured."]
@@ -40,9 +50,6 @@ def page(
         sentences.append(f"Not measured: {listed}.")
     if any(map(columns.is_partial, [*rows, total])):
         sentences.append(explain.PARTIAL)
-    if site.rates and total["unpriced_hours"]:
-        sentences.append(
-            f"{units.amount(total['unpriced_hours'])} hours have no rate, and are not in the cost."
-        )
+    sentences += bill.sentences(site.rates)
     table = Table(shown, rows, {**total, keys[0]: "Total"}, len(keys))
-    return [Heading(f"GPU-hours by {' and '.join(keys)}", explain.window(selection)), table, Text(sentences)]
+    return [Heading(f"GPU-hours by {' and '.join(keys)}", scope), table, Text(sentences)]

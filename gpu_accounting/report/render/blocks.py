@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
 from gpu_accounting.report.columns import Column
@@ -27,13 +28,13 @@ def text_if_any(sentences: Sequence[str], *, bullets: bool = False) -> list[Bloc
 
 class Table(NamedTuple):
     columns: Sequence[Column]
-    rows: Sequence[Cells]
+    rows: Iterable[Cells]  # it is read more than once
     total: Cells | None = None
     keys: int = 1  # how many columns, from the left, say what a row is
 
     @property
-    def all_rows(self) -> list[Cells]:
-        return [*self.rows, self.total] if self.total else list(self.rows)
+    def all_rows(self) -> Iterator[Cells]:
+        return itertools.chain(self.rows, [self.total] if self.total else [])
 
 
 class RunChart(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
@@ -29,16 +29,17 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def render(blocks: Sequence[Block]) -> str:
+def pieces(blocks: Sequence[Block]) -> Iterator[str]:
     style, script = (Path(__file__).with_name(name).read_text("ascii") for name in ("page.css", "page.js"))
-    page = _TEMPLATES.get_template("page.html").render(
+    page = _TEMPLATES.get_template("page.html").generate(
         title=next((block.text for block in blocks if isinstance(block, Heading)), "GPU use"),
         blocks=[drawn for block in blocks for drawn in _drawn(block)],
         style=style,
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return page.encode("ascii", "xmlcharrefreplace").decode()  # right whatever the terminal's encoding
+    # In ASCII it is right whatever the terminal's encoding.
+    return (piece.encode("ascii", "xmlcharrefreplace").decode() for piece in page)
 
 
 def _drawn(block: Block) -> list[tuple[str, object]]:

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpu_accounting.report.render.blocks import Block, Heading, Table, Text
 from gpu_accounting.units import plain
 
 
-def render(blocks: Iterable[Block]) -> str:
-    parts = []
+def pieces(blocks: Iterable[Block]) -> Iterator[str]:
+    gap = ""
     for block in blocks:
         if isinstance(block, Heading):
-            parts += [f"## {_escaped(block.text)}", _escaped(block.facts)]
+            yield gap + "\n\n".join(filter(None, [f"## {_escaped(block.text)}", _escaped(block.facts)]))
         elif isinstance(block, Text):
             bullet = "- " if block.bullets else ""
-            parts.append("\n".join(bullet + _escaped(text) for text in block.sentences))
-        elif isinstance(block, Table):
-            lines = [  # a renderer aligns the columns
-                [_escaped(column.head) for column in block.columns],
-                ["---" if column.is_text else "--:" for column in block.columns],
-                *([_escaped(column.cell(row)) for column in block.columns] for row in block.all_rows),
-            ]
-            parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
-    return "\n\n".join(filter(None, parts))
+            yield gap + "\n".join(bullet + _escaped(text) for text in block.sentences)
+        elif isinstance(block, Table):  # a renderer aligns the columns
+            yield gap + _line(_escaped(column.head) for column in block.columns)
+            yield "\n" + _line("---" if column.is_text else "--:" for column in block.columns)
+            for row in block.all_rows:
+                yield "\n" + _line(_escaped(column.cell(row)) for column in block.columns)
+        gap = "\n\n"
+
+
+def _line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _escaped(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpu_accounting.report.render import markdown, terminal
 from gpu_accounting.report.render.blocks import Block, text_if_any
@@ -11,10 +11,10 @@ FORMATS = ("table", "json", "csv", "markdown", "html")
 FOR_PROGRAMS = ("json", "csv")  # they have no room for sentences, which go to standard error
 
 
-def page(blocks: Sequence[Block], remarks: Sequence[str], form: str, style: terminal.Style) -> str:
+def page(blocks: Sequence[Block], remarks: Sequence[str], form: str, style: terminal.Style) -> Iterator[str]:
     blocks = [*blocks, *text_if_any(remarks)]
     if form == "html":
         from gpu_accounting.report.render import html_page
 
-        return html_page.render(blocks)
-    return markdown.render(blocks) if form == "markdown" else terminal.render(blocks, style)
+        return html_page.pieces(blocks)
+    return markdown.pieces(blocks) if form == "markdown" else terminal.pieces(blocks, style)

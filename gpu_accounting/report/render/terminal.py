@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from gpu_accounting.report.render import tables
 from gpu_accounting.report.render.blocks import Block, Cells, Heading, Table, Text
 from gpu_accounting.units import plain
 
-WIDTH = 80
+WIDTH = 80  # of sentences, and of a mail
+_BATCH_ROWS = 500
 _GAP = 2
 _NARROWEST, _WIDEST = 10, 24
 # These may be cut to fit. An id, a user or a date of any usual length stays whole, to be typed again.
@@ -23,44 +25,89 @@ _RED, _YELLOW, _GREEN = 31, 33, 32
 class Style(NamedTuple):
     unicode: bool = False
     colour: bool = False
+    width: int | None = WIDTH  # None in a pipe, where no table is cut
 
 
 def render(blocks: Iterable[Block], style: Style) -> str:
-    parts = []
+    return "".join(pieces(blocks, style))
+
+
+def pieces(blocks: Iterable[Block], style: Style) -> Iterator[str]:
+    """The page's text, a part at a time."""
+    width, gap = min(WIDTH, style.width or WIDTH), ""
     for block in blocks:
+        parts: Iterable[Iterable[str]] = []
         if isinstance(block, Heading):
-            parts.append("\n".join(paragraph(_safe(text, style)) for text in block if text))
+            parts = [["\n".join(paragraph(_safe(text, style), width=width) for text in block if text)]]
         elif isinstance(block, Text):
             bullet = "* " if block.bullets else ""
-            parts.append("\n".join(paragraph(_safe(text, style), bullet) for text in block.sentences))
+            parts = [["\n".join(paragraph(_safe(text, style), bullet, width) for text in block.sentences)]]
         elif isinstance(block, Table):
-            parts += _tables(block, style)
-    return "\n\n".join(parts)
+            parts = _tables(block, style)
+        for part in parts:
+            yield gap
+            yield from part
+            gap = "\n\n"
+
+
+def rows_alone(blocks: Iterable[Block], style: Style) -> Iterator[str]:
+    """The rows of the page's tables, with no heading, total or sentence."""
+    gap = ""
+    for table in (block._replace(total=None) for block in blocks if isinstance(block, Table)):
+        for part in _tables(table, style._replace(width=None), with_head=False):
+            yield gap
+            yield from part
+            gap = "\n"
 
 
 def _safe(text: str, style: Style) -> str:
     return plain(text) if style.unicode else plain(text).encode("ascii", "backslashreplace").decode()
 
 
-def _tables(table: Table, style: Style) -> Iterator[str]:
-    rows = table.all_rows
-    cells = [
-        [_safe(text, style) for text in [column.head, *(_cell(column, row, style) for row in rows)]]
-        for column in table.columns
+def _tables(table: Table, style: Style, *, with_head: bool = True) -> Iterator[Iterator[str]]:
+    """The text of each panel. The rows are read once for their widths, and again for each panel."""
+    widths = [tables.width(_safe(column.head, style)) for column in table.columns]
+    for row in table.all_rows:
+        widths = [
+            max(width, tables.width(_cell(column, row, style)))
+            for width, column in zip(widths, table.columns)
+        ]
+    least = [
+        min(width, _NARROWEST if one.key in _CUTTABLE else _WIDEST)
+        for width, one in zip(widths, table.columns)
     ]
-    for panel in _panels(table, cells):
-        chosen = [table.columns[place] for place in panel]
-        cut = _cut(chosen, [cells[place] for place in panel])
-        if style.colour:
-            cut = [_painted(column, texts, rows) for column, texts in zip(chosen, cut)]
-        yield tables.aligned(list(zip(*cut)), [column.is_text or column.bar for column in chosen])
+    for panel in _panels(table.keys, least, style.width):
+        rooms = _rooms([widths[place] for place in panel], [least[place] for place in panel], style.width)
+        yield _panel([table.columns[place] for place in panel], rooms, table.all_rows, style, with_head)
 
 
-def paragraph(text: str, bullet: str = "") -> str:
+def _panel(
+    chosen: Sequence[Column], rooms: Sequence[int], rows: Iterator[Cells], style: Style, with_head: bool
+) -> Iterator[str]:
+    def fitted(column: Column, row: Cells, room: int) -> str:
+        text = _cell(column, row, style)
+        if column.head == "Model" and tables.width(text) > room:
+            text = units.model_without_brand(text)
+        text = tables.shortened(text, room)
+        return _painted(text, row.get(column.key)) if style.colour and column.key == "utilization" else text
+
+    head = [tables.shortened(_safe(column.head, style), room) for column, room in zip(chosen, rooms)]
+    cells = ([fitted(column, row, room) for column, room in zip(chosen, rooms)] for row in rows)
+    lines = itertools.chain([head] if with_head else [], cells)
+    ruler, gap = ["x" * room for room in rooms], ""  # it gives every batch the same widths
+    while batch := list(itertools.islice(lines, _BATCH_ROWS)):
+        yield (
+            gap
+            + tables.aligned([ruler, *batch], [one.is_text or one.bar for one in chosen]).partition("\n")[2]
+        )
+        gap = "\n"
+
+
+def paragraph(text: str, bullet: str = "", width: int = WIDTH) -> str:
     # A figure stays on one line with its percent sign.
     lines = textwrap.wrap(
         plain(text).replace(" %", "\0%"),
-        WIDTH,
+        max(20, width),
         initial_indent=bullet,
         subsequent_indent=" " * len(bullet),
         break_on_hyphens=False,
@@ -72,40 +119,30 @@ def _cell(column: Column, row: Cells, style: Style) -> str:
     text = column.cell(row)
     if column.bar and row.get(column.key) is not None:
         return f"{units.bar(row[column.key], style.unicode)} {text:>5}"
-    return text.translate(units.ASCII_SPARKS) if column.spark and not style.unicode else text
+    return _safe(text.translate(units.ASCII_SPARKS) if column.spark and not style.unicode else text, style)
 
 
-def _least_width(column: Column, texts: Sequence[str]) -> int:
-    width = max(map(tables.width, texts))
-    return min(width, _NARROWEST if column.key in _CUTTABLE else _WIDEST)
-
-
-def _panels(table: Table, cells: list[list[str]]) -> list[list[int]]:
+def _panels(key_count: int, least: Sequence[int], width: int | None) -> list[list[int]]:
     """Divide the columns into tables that fit the width. Each has the key columns again."""
-    widths = [_least_width(column, texts) + _GAP for column, texts in zip(table.columns, cells)]
-    keys = list(range(min(table.keys, len(cells))))
+    keys = list(range(min(key_count, len(least))))
     panels = [keys.copy()]
-    for place in range(len(keys), len(cells)):
-        if len(panels[-1]) > len(keys) and sum(widths[p] for p in [*panels[-1], place]) - _GAP > WIDTH:
+    for place in range(len(keys), len(least)):
+        needed = sum(least[one] + _GAP for one in [*panels[-1], place]) - _GAP
+        if width and len(panels[-1]) > len(keys) and needed > width:
             panels.append(keys.copy())
         panels[-1].append(place)
     return panels
 
 
-def _cut(chosen: Sequence[Column], cells: list[list[str]]) -> list[list[str]]:
-    widths = [max(map(tables.width, texts)) for texts in cells]
-    least = [_least_width(column, texts) for column, texts in zip(chosen, cells)]
-    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - WIDTH):
+def _rooms(widths: list[int], least: Sequence[int], width: int | None) -> list[int]:
+    """Narrow the columns that have the most to spare, until they fit."""
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - width if width else 0):
         widest = max(range(len(widths)), key=lambda place: widths[place] - least[place])
         widths[widest] = max(least[widest], widths[widest] - 1)
-    return [[tables.shortened(text, room) for text in texts] for texts, room in zip(cells, widths)]
+    return widths
 
 
-def _painted(column: Column, texts: list[str], rows: Sequence[Cells]) -> list[str]:
-    def paint(text: str, value: float | None) -> str:
-        if value is None or column.key != "utilization":
-            return text
-        return f"\x1b[{_RED if value < 30 else _YELLOW if value < 70 else _GREEN}m{text}\x1b[0m"
-
-    head, *cells = texts
-    return [head, *(paint(text, row.get(column.key)) for text, row in zip(cells, rows))]
+def _painted(text: str, utilization: float | None) -> str:
+    if utilization is None:
+        return text
+    return f"\x1b[{_RED if utilization < 30 else _YELLOW if utilization < 70 else _GREEN}m{text}\x1b[0m"

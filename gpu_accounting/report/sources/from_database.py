@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from gpu_accounting.config import Config
 from gpu_accounting.db import job_table, ledger_sums, migrate, schema
@@ -15,10 +15,11 @@ from gpu_accounting.errors import SourceError, UsageError
 from gpu_accounting.model import notes
 from gpu_accounting.model.selection import Selection
 from gpu_accounting.model.sums import Grouping, Sum
-from gpu_accounting.report.sources.source import Source, SourceOptions
+from gpu_accounting.report.sources.source import Source, SourceOptions, Wish
 from gpu_accounting.report.summary import Summary, so_far, summarise
+from gpu_accounting.slurm import jobids
 from gpu_accounting.slurm.jobids import JobId
-from gpu_accounting.slurm.runs import chain, without_stray_parts
+from gpu_accounting.slurm.runs import MOST_GPUS, chain, without_stray_parts
 
 _REPLY_SECONDS = 600
 
@@ -31,14 +32,34 @@ class DatabaseSource(Source):
 
     def _read_named(self, ids: Sequence[JobId], selection: Selection) -> list[Summary]:
         numbers = [job_id.number for job_id in ids]
-        with self._clusters(selection) as clusters:
+        with self._clusters(selection.clusters or jobids.clusters_of(ids)) as clusters:
             return [summary for cluster in clusters for summary in cluster.read(numbers, members=True)]
 
-    def _read(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
-        with self._clusters(selection) as clusters:
+    def _read(self, selection: Selection, grouping: Grouping, wish: Wish) -> Iterator[Sum | Summary]:
+        may_sum = wish is Wish.SUMS and selection.is_simple
+        with self._clusters(selection.clusters) as clusters:
             for cluster in clusters:
+                if (selection.qos or "qos" in grouping.keys) and cluster.lacks_qos_names():
+                    self._complain_of_qos(is_fatal=bool(selection.qos))
                 for item in self.options.counted(cluster.between(selection, grouping, may_sum)):
                     yield self._with_empty_arrays_measured(item) if isinstance(item, Sum) else item
+
+    def _read_idlest(self, selection: Selection, grouping: Grouping, most: int) -> Iterator[Sum | Summary]:
+        if not selection.is_simple or selection.qos or self.options.empty_means_idle:
+            yield from self._read(selection, grouping, Wish.LINES)
+            return
+        with self._clusters(selection.clusters) as clusters:
+            for cluster in clusters:
+                yield from self.options.counted(cluster.idlest(selection, most))
+
+    def _complain_of_qos(self, *, is_fatal: bool) -> None:
+        error = SourceError(
+            "this login cannot read the names of QOS",
+            "grant it SELECT on qos_table, as sql/grant-reader.sql and sql/grant-ledger.sql do",
+        )
+        if is_fatal:
+            raise error
+        self.warn(str(error))
 
     def _with_empty_arrays_measured(self, summed: Sum) -> Sum:
         """Do to a sum what other_tools.with_empty_arrays_as_idle does to a run."""
@@ -47,7 +68,7 @@ class DatabaseSource(Source):
         return summed._replace(totals=summed.totals._replace(measured_ms=round(summed.reported_ms)))
 
     @contextlib.contextmanager
-    def _clusters(self, selection: Selection) -> Iterator[list[_Cluster]]:
+    def _clusters(self, names: Collection[str]) -> Iterator[list[_Cluster]]:
         config = self._config
         try:
             if config.database is None:
@@ -58,7 +79,7 @@ class DatabaseSource(Source):
             for problem in config.problems:
                 self.warn(str(problem))
             with connect(config, _REPLY_SECONDS) as database:
-                yield self._open_clusters(database, selection.clusters or [config.cluster or "all"])
+                yield self._open_clusters(database, names or [config.cluster or "all"])
         except SourceError as error:
             raise error.or_else("use --source sacct") from error
 
@@ -91,6 +112,7 @@ class DatabaseSource(Source):
                 name,
                 JobTable(database, name) if name in present and not self._ledger_only else None,
                 ledger,
+                self.warn,
             )
             for name in (sorted(known) if "all" in wanted else wanted)
         ]
@@ -100,8 +122,14 @@ class _Cluster:
     """Reads one cluster's runs."""
 
     def __init__(
-        self, database: Database, cluster: str, table: JobTable | None, ledger: Ledger | None
+        self,
+        database: Database,
+        cluster: str,
+        table: JobTable | None,
+        ledger: Ledger | None,
+        warn: Callable[[str], None],
     ) -> None:
+        self._warn = warn
         self._database = database
         self._cluster = cluster
         self._table = table
@@ -114,6 +142,9 @@ class _Cluster:
         if self._table:
             rows = self._table.rows_named(numbers) if members else self._table.rows_of(numbers)
         runs = without_stray_parts(chain(rows), (run for run, _ in entries))
+        for run in (run for run in runs if run.gpu_count > MOST_GPUS):
+            self._warn(f"job {run.last.label} is skipped: it has more GPUs than the limit of {MOST_GPUS:,}")
+        runs = [run for run in runs if run.gpu_count <= MOST_GPUS]
         summaries = [summarise(run, kept.pop(run.key, (run, None))[1]) for run in runs]
         return self._with_interims(summaries) + [summarise(run, usage) for run, usage in kept.values()]
 
@@ -131,14 +162,32 @@ class _Cluster:
 
         return list(map(current, summaries))
 
+    def lacks_qos_names(self) -> bool:
+        return self._table is not None and not self._table.qos_names
+
+    @property
+    def _can_sum(self) -> bool:
+        """A ledger that has not been migrated may lack a column that the sums name."""
+        return bool(self._database.is_mysql and self._ledger and self._ledger.is_current)
+
+    def idlest(self, selection: Selection, most: int) -> Iterator[Sum | Summary]:
+        if not self._can_sum:
+            yield from self.between(selection, Grouping(), may_sum=False)
+            return
+        with self._database.snapshot():
+            ids = ledger_sums.idlest(self._database, self._cluster, selection, most)
+            if self._table:
+                ids += self._table.ids_with_gpus(selection.start, selection.end, schema.runs)
+        for batch in job_table.batches(ids):
+            yield from self.read(batch, members=False)
+
     def between(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
         if selection.idle_seconds is not None and not (self._ledger and self._ledger.interims.usable):
             raise UsageError(
                 "--idle-for needs the ledger's table gpu_interim, which this login does not see",
                 "run gpu-accounting init-db, and give the login its grant from sql/",
             )
-        # A ledger that has not been migrated may lack a column that the sums name.
-        summing = may_sum and self._database.is_mysql and self._ledger and self._ledger.is_current
+        summing = may_sum and self._can_sum
         ids = []
         # One snapshot, so that a run that is delivered meanwhile counts once. It locks no row.
         with self._database.snapshot():
@@ -154,6 +203,8 @@ class _Cluster:
                 ids += self._table.ids_with_gpus(
                     selection.start, selection.end, schema.runs if summing else None
                 )
-            summed = ledger_sums.summed_among(self._database, self._cluster, ids) if summing else set()
+            summed = (
+                ledger_sums.summed_among(self._database, self._cluster, ids, grouping) if summing else set()
+            )
         for batch in job_table.batches(ids):
             yield from (one for one in self.read(batch, members=False) if one.run.key not in summed)

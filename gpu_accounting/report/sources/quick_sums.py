@@ -12,14 +12,16 @@ from operator import itemgetter
 
 from gpu_accounting.errors import FormatError
 from gpu_accounting.formats import upgrade
-from gpu_accounting.formats.comment_object import opening_totals
+from gpu_accounting.formats.comment_object import SolePlace, opening_totals, sole_place
 from gpu_accounting.model import notes
+from gpu_accounting.model.kinds import UNTYPED, Kinds, all_of_model, is_partly_slices, kinds_of
 from gpu_accounting.model.metrics import WHOLE, Totals
 from gpu_accounting.model.selection import Selection
-from gpu_accounting.model.sums import Grouping, Kinds, Sum, kinds_of
+from gpu_accounting.model.sums import Grouping, Sum
 from gpu_accounting.report.sources.sacct_lines import COLUMNS, job_column
 from gpu_accounting.slurm import sacct
 from gpu_accounting.slurm.gres import count_of
+from gpu_accounting.slurm.runs import MOST_GPUS
 
 _NEEDED = ("AdminComment", "AllocTRES", "State", "Start", "End")
 
@@ -27,19 +29,24 @@ _NEEDED = ("AdminComment", "AllocTRES", "State", "Start", "End")
 def summer(
     columns: list[str], selection: Selection, grouping: Grouping
 ) -> Callable[[list[str]], Sum | None] | None:
-    """A function from a line's values to its sum, or to None if the line is not ordinary."""
+    """A function from a line's values to its sum, or to None if the line is not ordinary.
+
+    The sum of a line that is not selected has no jobs.
+    """
     places = {name: place for place, name in enumerate(columns)}
-    if not all(name in places for name in _NEEDED):
+    needs_whole_runs = selection.nodes or selection.states or selection.models
+    if needs_whole_runs or not all(name in places for name in _NEEDED):
         return None
     pick = itemgetter(places[job_column(columns)], *(places[name] for name in _NEEDED))
-    raw_job, submit = places.get("JobIDRaw"), places.get("Submit")
+    raw_job, submit, suspended = places.get("JobIDRaw"), places.get("Submit"), places.get("Suspended")
     elapsed = places.get("ElapsedRaw", places.get("Elapsed"))
-    group = [places[COLUMNS[field]] for field in grouping.fields]
+    fields, needs_models, is_by_place = grouping.fields, grouping.needs_models, grouping.is_by_place
+    group = [(places.get(COLUMNS.get(field, "")), field) for field in fields]
 
     def quick_sum(values: list[str]) -> Sum | None:
         job, comment, tres, state, began, ended = pick(values)
         totals = opening_totals(comment)
-        if totals is None or "RESIZING" in state or (totals.notes and _is_judged_afresh(totals)):
+        if totals is None or "RESIZING" in state or (totals.notes and _needs_its_gpus(totals)):
             return None
         if not sacct.is_job_id(job, "" if raw_job is None else values[raw_job]):
             return None
@@ -49,43 +56,68 @@ def summer(
                 return None
             if elapsed is not None and sacct.read_elapsed(values[elapsed]) != end - start:
                 return None
+            if suspended is not None and sacct.read_elapsed(values[suspended]):
+                return None
         except FormatError:
             return None
-        gpus, kinds = _allocation(tres)
+        gpus, kinds, is_typed = _allocation(tres)
         # Suspended and resized runs fail this, as do local times around a change of the clocks.
-        if (
-            not start
-            or totals.milligpus != gpus * WHOLE
-            or totals.gpu_ms != gpus * (end - start) * 1000
-            or not gpus
-        ):
+        if not start or not gpus or totals.milligpus != gpus * WHOLE:
             return None
-        return Sum(
-            tuple([values[place].strip() for place in group]), start, end, kinds, totals, totals.gpu_ms
-        )
+        if totals.gpu_ms != gpus * (end - start) * 1000:
+            return None
+        sole = _NOWHERE
+        lacks_kind = not is_typed and (needs_models or notes.MIG in totals.notes)
+        if is_by_place or lacks_kind:
+            sole = sole_place(comment, gpus)
+            if not sole.settles(fields) or (lacks_kind and not sole.model):
+                return None
+            if lacks_kind:
+                kinds = all_of_model(kinds, sole.model, notes.MIG in totals.notes)
+        named = [
+            getattr(sole, field, "")
+            if place is None
+            else values[place]
+            if field == "name"
+            else values[place].strip()
+            for place, field in group
+        ]
+        return Sum(tuple(named), start, end, kinds, totals, totals.gpu_ms, 1, (job, columns, values))
 
     conditions = [(field, places[COLUMNS[field]], wanted) for field, wanted in selection.by_column.items()]
+    pattern = selection.name_pattern
 
     def selected_sum(values: list[str]) -> Sum | None:
         summed = quick_sum(values)
+        if summed is None or (selection.below is not None and summed.totals.busy_upper_ms is None):
+            return None
         for field, place, wanted in conditions:
-            if summed and (values[place] if field == "name" else values[place].strip()) not in wanted:
-                return _NOTHING
-        return summed
+            if (values[place] if field == "name" else values[place].strip()) not in wanted:
+                return _NOT_SELECTED
+        if summed.start >= selection.end or (
+            summed.end <= selection.start and summed.start < selection.start
+        ):
+            return _NOT_SELECTED
+        if pattern and not pattern.match(values[places["JobName"]]):
+            return _NOT_SELECTED
+        return summed if selection.admits_totals(summed.totals) else _NOT_SELECTED
 
-    return selected_sum if conditions else quick_sum
+    return quick_sum if selection == Selection() else selected_sum
 
 
-# Stands for an ordinary line that is not selected. It ends before it starts, and so lies in no window.
-_NOTHING = Sum((), 1, 0, (), Totals(), 0, jobs=0)
+_NOWHERE = SolePlace()
+_NOT_SELECTED = Sum((), 0, 0, (), Totals(), 0, jobs=0)
 
 
-def _is_judged_afresh(totals: Totals) -> bool:
-    return upgrade.may_change(totals) or notes.LEGACY in totals.notes
+def _needs_its_gpus(totals: Totals) -> bool:
+    return upgrade.may_change(totals) or notes.LEGACY in totals.notes or is_partly_slices(totals)
 
 
 @lru_cache(maxsize=50_000)
-def _allocation(tres: str) -> tuple[int, Kinds]:
-    """The number of whole GPUs, which is 0 for a job with shares, and their kinds."""
+def _allocation(tres: str) -> tuple[int, Kinds, bool]:
+    """The number of whole GPUs (0 for a job with shares), their kinds, and whether all have a type."""
     held = sacct.read_tres(tres.strip())
-    return 0 if count_of(held, "shard") or count_of(held, "mps") else count_of(held, "gpu"), kinds_of(held)
+    gpus, kinds = count_of(held, "gpu"), kinds_of(held)
+    if count_of(held, "shard") or count_of(held, "mps") or gpus > MOST_GPUS:
+        gpus = 0
+    return gpus, kinds, UNTYPED not in dict(kinds)

@@ -9,8 +9,9 @@ from gpu_accounting.formats import admin_comment, jobstats
 from gpu_accounting.model.sums import Sum
 from gpu_accounting.report.summary import Summary, summarise
 from gpu_accounting.slurm import sacct
-from gpu_accounting.slurm.runs import Row, Run, chain
+from gpu_accounting.slurm.runs import MOST_GPUS, Row, Run, chain
 from gpu_accounting.slurm.sacct import Lines
+from gpu_accounting.slurm.sacct_text import SkippedLines
 
 COLUMNS = {
     "user": "User",
@@ -26,21 +27,35 @@ def job_column(columns: Sequence[str]) -> str:
     return "JobID" if "JobID" in columns else "JobIDRaw"
 
 
-def rows(lines: Lines, warn: Callable[[str], None]) -> Iterator[Row]:
+def rows(lines: Lines, skipped: SkippedLines) -> Iterator[Row]:
+    any_read = False
     for values in lines.values:
-        if row := _row(lines.columns, values, warn):
+        if row := _row(lines.columns, values, skipped):
+            any_read = True
             yield row
+    skipped.finish(any_read=any_read)
 
 
-def _row(columns: Sequence[str], values: Sequence[str], warn: Callable[[str], None]) -> Row | None:
+def _row(columns: Sequence[str], values: Sequence[str], skipped: SkippedLines) -> Row | None:
     """None for a step, and for a line that cannot be read."""
-    line = {name: value if name == "JobName" else value.strip() for name, value in zip(columns, values)}
+    line = _by_name(columns, values)
     job = line[job_column(columns)]
     try:
-        return None if "." in job else sacct.read_row(line, _by_the_comment)
+        return None if sacct.is_step(job) else sacct.read_row(line, _by_the_comment)
     except FormatError as error:
-        warn(f"the line of job {job[:40]!r} is skipped: {error}")
+        skipped.add(f"the line of job {job[:40]!r}", error)
         return None
+
+
+def _by_name(columns: Sequence[str], values: Sequence[str]) -> dict[str, str]:
+    return {name: value if name == "JobName" else value.strip() for name, value in zip(columns, values)}
+
+
+def row_of(summed: Sum) -> Row:
+    """The row of a run that was summed from its line."""
+    assert summed.line
+    _, columns, values = summed.line
+    return sacct.read_row(_by_name(columns, values), _by_the_comment)
 
 
 def _by_the_comment(text: str) -> tuple[int | None, int | None]:
@@ -54,7 +69,7 @@ def _by_the_comment(text: str) -> tuple[int | None, int | None]:
         seconds, gpus = gpu_seconds // count if type(gpu_seconds) is int else None, count
     return (
         int(seconds) if isinstance(seconds, (int, float)) and 0 <= seconds < 2**31 else None,
-        gpus if type(gpus) is int and 0 < gpus < 2**31 else None,
+        gpus if type(gpus) is int and 0 < gpus <= MOST_GPUS else None,
     )
 
 
@@ -62,7 +77,7 @@ def read(
     lines: Lines,
     quick_sum: Callable[[list[str]], Sum | None] | None,
     complete: Callable[[list[Row]], Iterable[Row]],
-    warn: Callable[[str], None],
+    skipped: SkippedLines,
 ) -> Iterator[Sum | Summary]:
     """The runs with GPUs. It holds no more lines than resized runs need.
 
@@ -71,13 +86,16 @@ def read(
     """
     places = {name: place for place, name in enumerate(lines.columns)}
     comment, tres = places["AdminComment"], places.get("AllocTRES")
-    held = []
+    held, any_read = [], False
     for values in lines.values:
         if tres is not None and not values[comment] and "gres/" not in values[tres]:
-            continue
-        if quick_sum and (summed := quick_sum(values)):
-            yield summed
-        elif row := _row(lines.columns, values, warn):
+            any_read = True
+        elif quick_sum and (summed := quick_sum(values)):
+            any_read = True
+            if summed.jobs:
+                yield summed
+        elif row := _row(lines.columns, values, skipped):
+            any_read = True
             if row.state == "RESIZING" or (row.dated and 0 < row.start < row.submit):
                 held.append(row)
             elif row.comment or row.gres:
@@ -86,6 +104,7 @@ def read(
                     held.append(row)
                 else:
                     yield summary
+    skipped.finish(any_read=any_read)
     yield from map(summarise, chain(complete(held)))
 
 

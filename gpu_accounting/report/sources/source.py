@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 from gpu_accounting.errors import UsageError
@@ -14,7 +15,7 @@ from gpu_accounting.model.sums import Grouping, Sum
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.slurm import jobids
 from gpu_accounting.slurm.jobids import JobId
-from gpu_accounting.units import HOUR_MS
+from gpu_accounting.slurm.runs import Run
 
 _MOST_WARNINGS = 5
 
@@ -26,7 +27,16 @@ class SourceOptions(NamedTuple):
     empty_means_idle: bool = False  # as [HISTORY] in gpu-report.conf says
 
 
+class Wish(Enum):
+    """What a source may give in place of whole runs."""
+
+    WHOLE = "nothing"
+    LINES = "the sum of one run, with its line"
+    SUMS = "sums of any number of runs"
+
+
 class Source(ABC):
+    everyone = "all users"  # whose jobs it has, for a heading
     has_running_jobs = False  # their figures so far
 
     def __init__(self, options: SourceOptions) -> None:
@@ -38,8 +48,16 @@ class Source(ABC):
         """The runs of these jobs, and perhaps others."""
 
     @abstractmethod
-    def _read(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterable[Sum | Summary]:
-        """The selected runs, and perhaps others. If it `may_sum`, selected runs may come as sums instead."""
+    def _read(self, selection: Selection, grouping: Grouping, wish: Wish) -> Iterable[Sum | Summary]:
+        """The selected runs, and perhaps others. Only selected runs may come as sums."""
+
+    def _read_idlest(self, selection: Selection, grouping: Grouping, most: int) -> Iterable[Sum | Summary]:
+        """At least the `most` runs with the most idle time, and all tasks of so many such arrays."""
+        return self._read(selection, grouping, Wish.LINES)
+
+    def caveats(self, selection: Selection) -> list[str]:
+        """Sentences on any selected jobs that it cannot show."""
+        return []
 
     def named(self, ids: Sequence[JobId], selection: Selection) -> tuple[list[Summary], list[JobId]]:
         """The runs of these jobs that the selection admits, oldest first, and the ids that name no job."""
@@ -50,19 +68,30 @@ class Source(ABC):
         found = [self._as_the_site_says(summary) for summary in found if id(summary.run) in chosen]
         return oldest_first(summary for summary in found if _admits(selection, summary)), unknown
 
-    def runs(self, selection: Selection, grouping: Grouping | None = None) -> Iterator[Summary]:
-        """The selected runs that held GPUs, in no order. The source must have what `grouping` goes by."""
-        found = self._selected(selection, grouping or Grouping(), may_sum=False)
+    def runs(self, selection: Selection) -> Iterator[Summary]:
+        """The selected runs that held GPUs, in no order."""
+        found = self._selected(selection, self._read(selection, Grouping(), Wish.WHOLE))
         return (item for item in found if isinstance(item, Summary))
+
+    def entries(
+        self, selection: Selection, grouping: Grouping, idlest: int | None = None
+    ) -> Iterator[Sum | Summary]:
+        """The same runs one by one, some as sums with their lines.
+
+        With `idlest`, runs that cannot be among so many with the most idle time may be left out.
+        """
+        if idlest:
+            return self._selected(selection, self._read_idlest(selection, grouping, idlest))
+        return self._selected(selection, self._read(selection, grouping, Wish.LINES))
 
     def sums(self, selection: Selection, grouping: Grouping) -> Iterator[Sum | Summary]:
         """The same runs for a roll-up: as sums where that is quicker, and otherwise whole."""
-        return self._selected(selection, grouping, may_sum=selection.is_simple and not grouping.is_by_place)
+        return self._selected(selection, self._read(selection, grouping, Wish.SUMS))
 
-    def _selected(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
+    def _selected(self, selection: Selection, found: Iterable[Sum | Summary]) -> Iterator[Sum | Summary]:
         self._check(selection)
         unreadable = 0
-        for item in self._read(selection, grouping, may_sum):
+        for item in found:
             if isinstance(item, Sum):
                 yield item
             elif item.run.start and item.held_gpus:
@@ -91,21 +120,16 @@ class Source(ABC):
             )
 
 
-def oldest_first(summaries: Iterable[Summary]) -> list[Summary]:
-    def age(summary: Summary) -> tuple[float, str, int]:
-        run = summary.run
-        return run.start or float("inf"), run.last.cluster, run.last.job_id
+def age(run: Run) -> tuple[float, str, int]:
+    return run.start or float("inf"), run.last.cluster, run.last.job_id
 
-    return sorted(summaries, key=age)
+
+def oldest_first(summaries: Iterable[Summary]) -> list[Summary]:
+    return sorted(summaries, key=lambda summary: age(summary.run))
 
 
 def _admits(selection: Selection, summary: Summary) -> bool:
-    if not selection.admits(summary.run):
-        return False
-    totals = summary.totals
-    if selection.min_gpu_hours is not None and (totals.gpu_ms or 0) < selection.min_gpu_hours * HOUR_MS:
-        return False
-    if selection.below is not None and not summary.trust.is_below(selection.below):
+    if not selection.admits(summary.run) or not selection.admits_totals(summary.totals):
         return False
     if selection.idle_seconds is not None and (summary.idle_for_seconds or 0) < max(
         1, selection.idle_seconds

@@ -1,0 +1,42 @@
+"""What slurmdbd lets this user ask. Any user can read these settings."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+
+from gpu_accounting.errors import SourceError
+from gpu_accounting.slurm import commands
+from gpu_accounting.system import programs
+
+
+def _ask(*arguments: str) -> str:
+    try:
+        return commands.ask("sacctmgr", *arguments)
+    except SourceError:
+        return ""
+
+
+def _setting(key: str) -> str:
+    return dict(programs.pairs(_ask("show", "config"))).get(key.lower(), "")
+
+
+def longest_query_seconds() -> int | None:
+    """MaxQueryTimeRange, or None if there is none or it cannot be read."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", _setting("MaxQueryTimeRange"))
+    return match and sum(int(count or 0) * size for count, size in zip(match.groups(), (86400, 3600, 60, 1)))
+
+
+def hides_others_jobs() -> bool:
+    """Whether PrivateData keeps other users' jobs from this one."""
+    if os.getuid() == 0 or "jobs" not in _setting("PrivateData").lower():
+        return False
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return True
+    level = _ask("--noheader", "--parsable2", "show", "user", f"name={user}", "format=AdminLevel")
+    return (
+        level.strip() not in ("Operator", "Administrator") and user != _setting("SlurmUser").partition("(")[0]
+    )
