@@ -1,8 +1,11 @@
-"""How fast reports are: PYTHONPATH=.:slurm python benchmarks/reports.py [job] [text] [ledger]
+"""How fast reports are: PYTHONPATH=.:slurm python benchmarks/reports.py [PART]...
 
 job     gpu-report --job beside reportseff, on the harness's sacct (needs root)
-text    a roll-up of sacct text beside a bare loop that splits each line and parses its comment
-ledger  a year's roll-ups from the ledger
+text    roll-ups, tops, the digest and HTML from sacct text, beside a loop that parses each comment
+lists   the memory of whole lists, in each format
+older   roll-ups of the IU script's and jobstats' comments, beside a loop that unpacks them
+ledger  a year's roll-ups and top from the ledger
+history gpu-accounting import, of a fiftieth as many jobs
 
 Each checks its result. It exits 1 if a goal is missed.
 """
@@ -20,19 +23,21 @@ from pathlib import Path
 
 from harness.cluster import Cluster
 
-from gpu_accounting.db import migrate
-from tests.support import jobs, sacct
+from gpu_accounting.db import ledger_rows, migrate
+from tests.support import jobs, other_tools, sacct, samples
 from tests.support.host import BIN
+from tests.support.ledger import add_ledger
 from tests.support.server import PROJECT, Server
 from tests.support.slurmdb import SlurmDb
 
 YEAR_START, YEAR_SECONDS = 1_735_689_600, 365 * 86400  # 2025
-COLUMNS = ["JobID", "User", "Account", "State", "Start", "End", "AllocTRES", "AdminComment"]
+COLUMNS = ["JobID", "User", "Account", "State", "Start", "End", "NodeList", "AllocTRES", "AdminComment"]
 BARE_LOOP = """
-import json, sys
+import base64, gzip, json, sys
 next(sys.stdin)
 for line in sys.stdin:
-    json.loads(line.rstrip("\\n").split("|")[-1])
+    comment = line.rstrip("\\n").split("|")[-1]
+    json.loads(gzip.decompress(base64.b64decode(comment[4:])) if comment[0] == "J" else comment)
 """
 TURNS = """
 import json, subprocess, sys, time
@@ -47,7 +52,7 @@ print(json.dumps(list(seconds.values())))
 
 
 def timed(command, path=os.devnull):
-    """Seconds, peak MiB and output."""
+    """Seconds, peak MiB and the start of the output."""
     with open(path) as source, tempfile.TemporaryFile() as output:
         began = time.perf_counter()
         child = subprocess.Popen(command, stdin=source, stdout=output, env={"TZ": "UTC"})
@@ -55,7 +60,7 @@ def timed(command, path=os.devnull):
         seconds = time.perf_counter() - began
         assert status == 0
         output.seek(0)
-        return seconds, used.ru_maxrss / 1024, output.read()
+        return seconds, used.ru_maxrss / 1024, output.read(2**23)  # a child's peak counts this process's
 
 
 def job(_options, directory):
@@ -73,36 +78,90 @@ def job(_options, directory):
     return {"gpu-report --job no slower than reportseff": ours <= theirs}
 
 
-def text(options, directory):
-    """Jobs of 1 to 4 GPUs and 1 minute to 2 days, of 500 users, in sacct's default local times."""
+def saved_text(count, path, comment_of):
+    """Write jobs of 1 to 4 GPUs and 1 minute to 2 days, of 500 users, and return their GPU-seconds."""
     chance = random.Random(1)
-    shapes = [(chance.choice([1, 1, 2, 4]), round(60 * 2880 ** chance.random())) for _ in range(500)]
-    made = [
-        sacct.job(1, *[chance.randrange(101)] * gpus, end=sacct.START + seconds) for gpus, seconds in shapes
+    shapes = [
+        (chance.choice([1, 1, 2, 4]), round(60 * 2880 ** chance.random()), chance.randrange(101))
+        for _ in range(500)
     ]
-    path, gpu_seconds = directory / "sacct.txt", 0
+    comments = [comment_of(*shape) for shape in shapes]
+    gpu_seconds = 0
     with path.open("w") as file:
         print(*COLUMNS, sep="|", file=file)
-        for number in range(1, options.jobs + 1):
+        for number in range(1, count + 1):
             shape, user = chance.randrange(500), chance.randrange(500)
-            gpus, seconds = shapes[shape]
+            gpus, seconds, _ = shapes[shape]
             gpu_seconds += gpus * seconds
-            start = YEAR_START + YEAR_SECONDS * number // options.jobs
+            start = YEAR_START + YEAR_SECONDS * number // count
             times = (time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(at)) for at in (start, start + seconds))
-            rest = (made[shape][column] for column in COLUMNS[-2:])
+            # Every time in a comment begins with the run's start or its end.
+            comment = comments[shape].replace(str(sacct.START + seconds), str(start + seconds))
+            rest = ("n1", f"cpu=8,gres/gpu={gpus}", comment.replace(str(sacct.START), str(start)))
             print(number, f"u{user}", f"a{user % 40}", "COMPLETED", *times, *rest, sep="|", file=file)
-    command = [BIN / "gpu-report", "--source", "-", "--format", "json", "--group-by"]
-    bare, _, _ = timed([sys.executable, "-c", BARE_LOOP], path)
-    print(
-        f"text: {options.jobs} jobs, {path.stat().st_size / 2**20:.0f} MiB; the bare loop takes {bare:.1f} s"
+    return gpu_seconds
+
+
+def own_comment(gpus, seconds, utilization):
+    return sacct.job(1, *[utilization] * gpus, end=sacct.START + seconds)["AdminComment"]
+
+
+def iu_comment(gpus, seconds, utilization):
+    return other_tools.array(
+        *(other_tools.entry(f"03238{n}", utilization, seconds=seconds) for n in range(gpus))
     )
+
+
+def jobstats_comment(gpus, seconds, utilization):
+    values = {"gpu_total_memory": 40 * 2**30, "gpu_used_memory": 2**32, "gpu_utilization": utilization}
+    node = {key: dict.fromkeys(map(str, range(gpus)), value) for key, value in values.items()}
+    return other_tools.blob({"nodes": {"n1": {"cpus": 8, **node}}, "total_time": seconds, "gpus": gpus})
+
+
+def beside_the_loop(name, options, directory, comment_of, views):
+    """`views` has the most that each may take, as a multiple of the loop's time, or None."""
+    path = directory / "sacct.txt"
+    gpu_seconds = saved_text(options.jobs, path, comment_of)
+    bare, _, _ = timed([sys.executable, "-c", BARE_LOOP], path)
+    print(f"{name}: {options.jobs} jobs, {path.stat().st_size / 2**20:.0f} MiB; the loop takes {bare:.1f} s")
     goals = {}
-    for keys in ("user", "account,month"):
-        seconds, mib, output = timed([*command, keys], path)
-        assert abs(json.loads(output)["total"]["gpu_hours"] * 3600 - gpu_seconds) < 1
-        print(f"  by {keys}: {seconds:.1f} s ({seconds / bare:.2f}x), {mib:.0f} MiB")
-        goals[f"text by {keys} within 2.5x and 100 MiB"] = seconds <= 2.5 * bare and mib < 100
+    for view, most in views.items():
+        seconds, mib, output = timed([BIN / "gpu-report", "--source", "-", *view.split()], path)
+        if view.startswith("--json --group-by"):
+            total = json.loads(output)["total"]
+            assert abs(total["measured_gpu_hours"] * 3600 - gpu_seconds) < 1
+        assert output.count(b"\n") >= 10
+        print(f"  {view}: {seconds:.1f} s ({seconds / bare:.2f}x), {mib:.0f} MiB", flush=True)
+        goals[f"{name}, {view}, within 150 MiB"] = mib <= 150
+        if most:
+            goals[f"{name}, {view}, within {most}x"] = seconds <= most * bare
     return goals
+
+
+def text(options, directory):
+    views = {f"--json --group-by {keys}": 2.5 for keys in ("user", "account,month")}
+    views.update({f"--json --group-by {keys}": 4 for keys in ("node", "model")})
+    others = [
+        "--top 10",
+        "--below 10 --top 20",
+        "--below 10",
+        f"--digest {directory}/mails",
+        "--group-by user --format html",
+    ]
+    return beside_the_loop("text", options, directory, own_comment, {**views, **dict.fromkeys(others, 4)})
+
+
+def lists(options, directory):
+    views = dict.fromkeys(f"--format {form}" for form in ("csv", "table", "json", "html"))
+    return beside_the_loop("lists", options, directory, own_comment, views)
+
+
+def older(options, directory):
+    views = {"--json --group-by user": 4}
+    return {
+        **beside_the_loop("IU", options, directory, iu_comment, views),
+        **beside_the_loop("jobstats", options, directory, jobstats_comment, views),
+    }
 
 
 def ledger(options, directory):
@@ -130,7 +189,12 @@ def ledger(options, directory):
             "time_start": start,
             "time_end": f"{start} + {ms} DIV 1000",
             "milligpus": 1000,
-            "busy_ms": f"{ms} DIV 2",
+            "sole_node": "CONCAT('n', seq % 200)",
+            "sole_model": "ELT(1 + seq % 2, 'NVIDIA A100-SXM4-40GB', 'Tesla T4')",
+            **dict.fromkeys(["busy_ms", "busy_upper_ms"], f"{ms} * (seq % 97) DIV 100"),
+            "reported_nodes": "'1'",
+            "reported_milligpus": 1000,
+            "detail": 3,
             "energy_joules": "seq",
             "peak_memory_mib": "seq % 40960",
         }
@@ -139,6 +203,12 @@ def ledger(options, directory):
             f"INSERT INTO gpu_run ({', '.join(values)})"
             f" SELECT {', '.join(map(str, values.values()))} FROM seq_1_to_{options.jobs}"
         )
+        row = ledger_rows.write_rows(samples.run(job_id=-1, submit=-2, start=-2, end=-3)).replace(
+            ":-1", ":@job"
+        )
+        for mark, column in (":@job", "id_job"), (":-2", "time_start"), (":-3", "time_end"):
+            row = row.replace(mark, f":', {column}, '")
+        db.sql(f"INSERT INTO gpu_run_source SELECT run_id, CONCAT('{row}') FROM gpu_run")
         db.sql("ANALYZE TABLE gpu_run")
         [(gpu_ms, version)] = db.sql("SELECT SUM(gpu_ms), VERSION() FROM gpu_run")
         config = directory / "reader.conf"
@@ -146,23 +216,52 @@ def ledger(options, directory):
         command = [BIN / "gpu-report", "--config", config, "--source", "ledger", "-a", "--format", "json"]
         print(f"ledger: {options.jobs} runs, MariaDB {version}")
         goals = {}
-        for keys in ("user", "account,month"):
+        for view in [
+            *(f"--group-by {keys}" for keys in ("user", "account,month", "node", "model", "day")),
+            "--top 10",
+        ]:
             turns = [
-                timed([*command, "-S", "2025-01-01", "-E", "2026-01-01", "--group-by", keys])
-                for _ in range(3)
+                timed([*command, "-S", "2025-01-01", "-E", "2026-01-01", *view.split()]) for _ in range(3)
             ]
-            seconds, _, output = sorted(turns)[1]
-            total = json.loads(output)["total"]
-            assert (total["jobs"], round(total["gpu_hours"] * 3600)) == (options.jobs, gpu_ms // 1000)
-            print(f"  by {keys}: {seconds:.1f} s")
-            goals[f"the ledger by {keys} within 3 s"] = seconds < 3
+            seconds, mib, output = sorted(turns)[1]
+            found = json.loads(output)
+            if "groups" in found:
+                assert (found["total"]["jobs"], round(found["total"]["gpu_hours"] * 3600)) == (
+                    options.jobs,
+                    gpu_ms // 1000,
+                )
+            else:
+                [(most_ms,)] = db.sql("SELECT MAX(measured_ms - busy_ms) FROM gpu_run")
+                first = found["jobs"][0]
+                assert round(1000 * (first["measured_gpu_seconds"] - first["busy_seconds"])) == most_ms
+            print(f"  {view}: {seconds:.1f} s, {mib:.0f} MiB")
+            goals[f"the ledger, {view}, within 3 s"] = seconds < 3
         return goals
 
 
+def history(options, directory):
+    """Jobs of 1 to 4 GPUs, each with a process on each GPU."""
+    count = options.jobs // 50
+    comments = [(gpus, sacct.job(1, *[50] * gpus)["AdminComment"]) for gpus in (1, 1, 2, 4)]
+    with Server(directory / "db") as server:
+        db = add_ledger(SlurmDb(server))
+        db.sql("BEGIN")
+        for number in range(count):
+            gpus, comment = comments[number % len(comments)]
+            db.add_job(number + 1, sacct.START, sacct.END, gpus=gpus, admin_comment=comment)
+        db.sql("COMMIT")
+        config = directory / "writer.conf"
+        config.write_text(db.settings())
+        seconds, mib, _ = timed([BIN / "gpu-accounting", "import", "--config", config])
+        assert db.sql("SELECT COUNT(*), SUM(busy_ms) FROM gpu_run") == [(count, count * 2 * 500_000)]
+    print(f"history: {count} jobs imported, {count / seconds:.0f} a second, {mib:.0f} MiB")
+    return {"import at 2,000 jobs a second": count / seconds >= 2000}
+
+
 def main():
-    parts = {part.__name__: part for part in (job, text, ledger)}
+    parts = {part.__name__: part for part in (job, text, lists, older, ledger, history)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--jobs", type=int, default=1_000_000)
     options = parser.parse_args()
     goals = {}

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from gpu_accounting.formats import admin_comment, iu, jobstats
+from gpu_accounting.formats.comment_object import KEY
 from gpu_accounting.model import arithmetic, evidence, notes
 from gpu_accounting.model.measure import measure_gpu
 from gpu_accounting.model.metrics import WHOLE, Totals, add
@@ -60,31 +61,43 @@ def _from_jobstats(text: str, run: Run, silent: list[str], usage: Usage) -> list
         # A host name need not be Slurm's name for the node, and then it may be one that we have counted.
         if not isinstance(figures, dict) or (usage.counted and host not in silent):
             continue
-        total, used, busy = (
-            found if isinstance(found := figures.get(key), dict) else {}
-            for key in ("gpu_total_memory", "gpu_used_memory", "gpu_utilization")
-        )
-        held_ms = run.held_ms(host) or run.elapsed_ms
-        gpus = []
-        for minor in {**total, **used, **busy}:
-            percent, peak_mib = _number(busy.get(minor), 100), _whole(used.get(minor), unit=_MIB)
-            totals = Totals(
-                WHOLE, held_ms, peak_memory_mib=peak_mib, peak_memory_upper_mib=peak_mib, notes=_LEGACY
-            )
-            if percent is not None:
-                busy_ms = round(held_ms * percent / 100)
-                totals = totals._replace(measured_ms=held_ms, busy_ms=busy_ms, busy_upper_ms=busy_ms)
-            identity = Identity(
-                minor=int(minor) if re.fullmatch("[0-9]{1,4}", minor) else None,
-                memory_total_mib=_whole(total.get(minor), unit=_MIB) or None,
-            )
-            gpus.append(GpuUsage(identity, totals))
-        if gpus:
+        if gpus := _jobstats_gpus(figures, run.held_ms(host) or run.elapsed_ms):
             nodes.append(_node(host, gpus))
     owed = run.gpu_count - (usage.reported.milligpus or 0) // WHOLE
     if run.gpu_count and sum(len(node.gpus) for node in nodes) > owed:  # which are this run's is not known
         return [_node("", [_unknown_gpu(run.elapsed_ms, _LEGACY)] * owed)] if owed > 0 else []
     return nodes
+
+
+def _jobstats_gpus(figures: dict[str, Any], held_ms: int) -> list[GpuUsage]:
+    total, used, busy = (
+        found if isinstance(found := figures.get(key), dict) else {}
+        for key in ("gpu_total_memory", "gpu_used_memory", "gpu_utilization")
+    )
+    gpus = []
+    for minor in {**total, **used, **busy}:
+        percent, peak_mib = _number(busy.get(minor), 100), _whole(used.get(minor), unit=_MIB)
+        busy_ms = None if percent is None else round(held_ms * percent / 100)
+        measured_ms = 0 if percent is None else held_ms
+        totals = Totals(
+            WHOLE, held_ms, measured_ms, busy_ms, peak_mib, peak_mib, notes=_LEGACY, busy_upper_ms=busy_ms
+        )
+        identity = Identity(
+            minor=int(minor) if minor.isascii() and minor.isdigit() and len(minor) < 5 else None,
+            memory_total_mib=_whole(total.get(minor), unit=_MIB) or None,
+        )
+        gpus.append(GpuUsage(identity, totals))
+    return gpus
+
+
+def totals_of_one_node_blob(comment: str, held_ms: int) -> Totals | None:
+    """The totals of a comment that is only jobstats' blob of one node, without a run to set them against."""
+    blob = jobstats.find(comment) if comment.startswith("JS1:") else None
+    hosts = blob.content.get("nodes") if blob and (blob.start, blob.end) == (0, len(comment)) else None
+    if not blob or KEY in blob.content or not isinstance(hosts, dict) or len(hosts) != 1:
+        return None
+    [figures] = hosts.values()
+    return add(gpu.totals for gpu in _jobstats_gpus(figures, held_ms)) if isinstance(figures, dict) else None
 
 
 def _unknown_gpu(held_ms: int, marks: frozenset[str]) -> GpuUsage:
@@ -155,7 +168,8 @@ def _from_iu(text: str, run: Run, silent: list[str], usage: Usage) -> list[NodeU
     if None not in by_serial:
         # The script also wrote an empty array when accounting was off, or the records had been cleared.
         unproven = min(others, -(-owed * empty_arrays // len(silent))) if by_serial else others
-        gpus += [_iu_gpu(None, (), marks, run, 1)] * (others - unproven)
+        if others > unproven:
+            gpus += [_iu_gpu(None, (), marks, run, 1)] * (others - unproven)
         gpus += [_unknown_gpu(run.elapsed_ms, marks | {notes.NO_EVIDENCE})] * unproven
     return [_node(silent[0] if len(silent) == 1 else "", gpus)] if gpus else []
 

@@ -23,7 +23,8 @@ def known_sum(values: Iterable[int | None]) -> int | None:
 
 
 def known_max(values: Iterable[int | None]) -> int | None:
-    return max((value for value in values if value is not None), default=None)
+    known = [value for value in values if value is not None]
+    return max(known) if known else None
 
 
 def percent(busy_ms: float | None, measured_ms: float) -> float | None:

@@ -54,9 +54,9 @@ class Totals(NamedTuple):
         """A share of each sum, for a roll-up. Peaks stay whole."""
         if share == 1:
             return self
-        sums = {metric.field: metric.of(self) for metric in METRICS if metric.adding is SUM}
-        parts: dict[str, Any] = {name: value * share for name, value in sums.items() if value is not None}
-        return self._replace(**parts)
+        values: Iterable[Any] = self
+        parts: list[Any] = [one * share if one and is_sum else one for one, is_sum in zip(values, _IS_SUM)]
+        return Totals(*parts)
 
 
 class Unit(NamedTuple):
@@ -129,12 +129,15 @@ PUBLIC = [metric for metric in METRICS if metric.is_public]
 LISTED = [metric for metric in METRICS if metric.list_key]
 PUBLIC_KEYS = [metric.key for metric in PUBLIC]
 PUBLIC_KEYS.insert(PUBLIC_KEYS.index("busy_seconds") + 1, "utilization")
+_IS_SUM = [any(one.field == field and one.adding is SUM for one in METRICS) for field in Totals._fields]
+_NOTHING = Totals()
 
 
 def add(parts: Iterable[Totals]) -> Totals:
+    parts = [part for part in parts if part != _NOTHING]
+    if len(parts) < 2 and all(part.busy_ms is not None or part.busy_upper_ms is None for part in parts):
+        return parts[0] if parts else _NOTHING
     columns = dict(zip(Totals._fields, zip(*parts)))
-    if not columns:
-        return Totals()
     total: dict[str, Any] = {metric.field: metric.adding(columns[metric.field]) for metric in METRICS}
     # An upper end that leaves out some of the busy time would be no upper end.
     uppers = [upper for busy, upper in zip(columns["busy_ms"], columns["busy_upper_ms"]) if busy is not None]

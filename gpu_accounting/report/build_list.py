@@ -49,7 +49,9 @@ def answer(
         runs = _JsonRuns((entry for [entry] in lines), site)
         has_rows = len(runs.jobs) > 0
         return request.as_json(runs.members(), [*request.remarks(remarks, has_rows), *caveats], has_rows)
-    rows = ListRows.of(map(entries.as_item, lines), site)
+    rows = ListRows(site)
+    for line in lines:
+        rows.add(entries.as_item(line), line)
     has_rows = len(rows.rows) > 0
     remarks = request.remarks(remarks, has_rows)
     if request.form == "json":

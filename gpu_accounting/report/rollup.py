@@ -60,7 +60,7 @@ class Rollup:
     def add(self, item: Sum | Summary, fields: Sequence[str] = ()) -> None:
         """Give the `fields` of a sum's values where they are more than this roll-up's."""
         if isinstance(item, Sum):
-            if fields:
+            if fields and fields != self._fields:
                 item = Sum(tuple([item.values[fields.index(field)] for field in self._fields]), *item[1:])
             self._add_sum(item, None)
             return

@@ -126,7 +126,7 @@ class Run:
         """When the run let go of the node; 0 if it has not."""
         return next(row.end for row in reversed(self.rows) if node in row.nodes)
 
-    @property
+    @cached_property
     def gpu_count(self) -> int:
         """The most whole GPUs that Slurm lists for it at one time; 0 if it lists none."""
         return max(row.count("gpu") for row in self.rows)

@@ -133,13 +133,13 @@ def _fixed_width(header: str, numbered: _Numbered, skipped: SkippedLines) -> Lin
                 if name in (*_NEEDED_WHOLE, "AdminComment") and line[span.stop - 1 : span.stop] == "+"
             ]
             values = [line[span].strip() for span in spans]
-            is_step = any(sacct.is_step(value) for name, value in zip(columns, values) if name.startswith("JobID"))
+            is_step = any(
+                sacct.is_step(value) for name, value in zip(columns, values) if name.startswith("JobID")
+            )
             if line in (header, dashes) or not line.strip() or is_step:
                 continue
             if cut:
-                skipped.add(
-                    f"line {number}", f"sacct's fixed-width output has cut {cut[0]} short; run sacct with -P"
-                )
+                skipped.add(f"line {number}", f"sacct has cut its {cut[0]} short; run sacct with -P")
             else:
                 yield values
 

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from gpu_accounting.db.connection import connect
 from gpu_accounting.db.ledger import Ledger
 from gpu_accounting.formats import admin_comment
@@ -117,7 +119,8 @@ WITH_EVIDENCE = record(
 )
 
 
-def test_a_record_a_comment_and_a_ledger_with_the_evidence_of_release_0_2_open_whole(db):
+@pytest.mark.parametrize("ledger", ["ledger-v3.sql", "ledger-v4.sql"])
+def test_a_record_a_comment_and_a_ledger_with_the_evidence_of_release_0_2_open_whole(db, ledger):
     assert decode_record((FIXTURES / "record-v1-evidence.json").read_bytes()) == WITH_EVIDENCE
     usage = admin_comment.read((FIXTURES / "comment-v1-evidence.txt").read_text())
     [stored] = usage.nodes[0].gpus
@@ -128,7 +131,7 @@ def test_a_record_a_comment_and_a_ledger_with_the_evidence_of_release_0_2_open_w
         483_000,
     )
 
-    run_script(db, (FIXTURES / "ledger-v3.sql").read_text())
+    run_script(db, (FIXTURES / ledger).read_text())
     dba = db.login("dba", "ALL ON *")
     init_db(db, dba)
     with connect(settings(db, dba)) as database:

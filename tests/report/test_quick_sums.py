@@ -19,6 +19,7 @@ from gpu_accounting.report.sources.from_text import TextSource
 from gpu_accounting.report.sources.source import SourceOptions
 from gpu_accounting.site_config import parse_site
 from gpu_accounting.slurm.sacct import FIELDS
+from tests.support.other_tools import blob
 from tests.support.sacct import job, line, text
 from tests.support.samples import END, START, gpu, process, record, run
 from tests.support.slurmdb import FIXTURES
@@ -103,10 +104,17 @@ PIECES = [
 SITE = parse_site("[RATES]\ndefault = 2\na100 = 3\n[RATES 2023-11-15]\na100 = 5\n")
 
 
+_NODE = {"gpu_used_memory": {"0": 2**30, "1": 2**31}, "gpu_utilization": {"0": 80.5, "1": 3}}
+BLOBS = [
+    line("9", AllocTRES=f"gres/gpu={gpus}", AdminComment=blob({"nodes": dict.fromkeys(hosts, _NODE)}))
+    for gpus, hosts in [(2, ["n1"]), (2, ["other"]), (1, ["n1"]), (3, ["n1"]), (2, ["n1", "n2"])]
+]
+
+
 @st.composite
 def lines(draw):
     """A line, with up to three stretches of its fields replaced."""
-    one = dict(draw(st.sampled_from([*ORDINARY.values(), *UNUSUAL, *OLDER])))
+    one = dict(draw(st.sampled_from([*ORDINARY.values(), *UNUSUAL, *OLDER, *BLOBS])))
     one["User"] = draw(st.sampled_from(["alice", "bob"]))
     for _ in range(draw(st.integers(0, 3))):
         field = draw(st.sampled_from([*FIELDS, *["AdminComment"] * 8]))
@@ -170,7 +178,7 @@ def test_sums_and_warnings_are_those_of_whole_runs_on_any_input(
     assert warnings[0] == warnings[1]
 
 
-@pytest.mark.parametrize("one", ORDINARY.values(), ids=ORDINARY)
+@pytest.mark.parametrize("one", [*ORDINARY.values(), BLOBS[0]], ids=[*ORDINARY, "jobstats"])
 def test_the_comments_that_we_write_take_the_quick_path(one):
     source = TextSource(SourceOptions(print), text(one).splitlines(keepends=True))
     [item] = source.sums(Selection(), group_by("user"))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gpu_accounting import units
 from gpu_accounting.model.metrics import Totals, add
+from gpu_accounting.model.sums import Sum
 from gpu_accounting.report import columns, explain, job_rows
 from gpu_accounting.report.arrays import JobArray, id_of, runs_of
 from gpu_accounting.report.bills import Bill
@@ -41,8 +42,9 @@ class ListRows:
             found.add(item)
         return found
 
-    def add(self, item: Summary | JobArray) -> None:
-        bill = job_rows.bill_of(runs_of(item), self._site)
+    def add(self, item: Summary | JobArray, sums: Sequence[Sum | Summary] = ()) -> None:
+        """Its runs are quicker to price as `sums`, where those are at hand."""
+        bill = job_rows.bill_of(sums or runs_of(item), self._site)
         row = job_rows.line(item, self._site, bill)
         self.rows.append(row)
         self.totals = add([self.totals, item.totals])

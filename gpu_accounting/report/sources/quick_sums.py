@@ -13,6 +13,7 @@ from operator import itemgetter
 from gpu_accounting.errors import FormatError
 from gpu_accounting.formats import upgrade
 from gpu_accounting.formats.comment_object import SolePlace, opening_totals, sole_place
+from gpu_accounting.formats.other_tools import totals_of_one_node_blob
 from gpu_accounting.model import notes
 from gpu_accounting.model.kinds import UNTYPED, Kinds, all_of_model, is_partly_slices, kinds_of
 from gpu_accounting.model.metrics import WHOLE, Totals
@@ -46,7 +47,10 @@ def summer(
     def quick_sum(values: list[str]) -> Sum | None:
         job, comment, tres, state, began, ended = pick(values)
         totals = opening_totals(comment)
-        if totals is None or "RESIZING" in state or (totals.notes and _needs_its_gpus(totals)):
+        is_blob = totals is None and comment.startswith("JS1:") and not is_by_place
+        if "RESIZING" in state or not (
+            is_blob or (totals and not (totals.notes and _needs_its_gpus(totals)))
+        ):
             return None
         if not sacct.is_job_id(job, "" if raw_job is None else values[raw_job]):
             return None
@@ -61,13 +65,15 @@ def summer(
         except FormatError:
             return None
         gpus, kinds, is_typed = _allocation(tres)
+        if is_blob and end > start:
+            totals = totals_of_one_node_blob(comment, (end - start) * 1000)
         # Suspended and resized runs fail this, as do local times around a change of the clocks.
-        if not start or not gpus or totals.milligpus != gpus * WHOLE:
+        if not totals or not start or not gpus or totals.milligpus != gpus * WHOLE:
             return None
         if totals.gpu_ms != gpus * (end - start) * 1000:
             return None
         sole = _NOWHERE
-        lacks_kind = not is_typed and (needs_models or notes.MIG in totals.notes)
+        lacks_kind = not is_typed and not is_blob and (needs_models or notes.MIG in totals.notes)
         if is_by_place or lacks_kind:
             sole = sole_place(comment, gpus)
             if not sole.settles(fields) or (lacks_kind and not sole.model):
