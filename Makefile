@@ -16,13 +16,9 @@ PACKAGER := $(VENV)/bin/python -m packager --wheel dist/*.whl --release "$$RELEA
 demo: $(VENV)/installed
 	@$(VENV)/bin/gpu-accounting demo
 
-# The run on Python 3.9 goes beside the main one, and uses the CPU while that waits for Slurm.
 test: lint tools
-	@mkdir -p build
-	@tests/on-oldest-python $(OLD_VENV) >build/test-3.9.log 2>&1 & oldest=$$!; \
-	$(VENV)/bin/pytest --numprocesses=4 --dist=loadgroup; status=$$?; \
-	wait $$oldest || status=1; \
-	cat build/test-3.9.log; exit $$status
+	$(VENV)/bin/pytest --numprocesses=5 --dist=loadgroup
+	@$(MAKE) --no-print-directory test-3.9
 
 test-quick: $(VENV)/testing
 	$(VENV)/bin/pytest --quiet --numprocesses=3 -m 'not (database or cluster or wheel or browser or gpu or slow)'
