@@ -223,7 +223,7 @@ UPDATE gpu_run SET
     sole_node = (SELECT NULLIF(MIN(node), '') FROM gpu_node WHERE gpu_node.run_id = gpu_run.run_id AND node_count = 1),
     sole_model = (
         SELECT CASE
-            WHEN COUNT(name) = 0 THEN ''
+            WHEN COUNT(name) = 0 THEN IF(gpu_types = '', '', NULL)
             WHEN COUNT(name) = COUNT(*) AND MIN(name) = MAX(name) AND SUM(gpu_device.milligpus) = gpu_run.milligpus
                 THEN MIN(name)
         END

@@ -151,7 +151,10 @@ class _InSections(click.Command):
     "--sort", metavar="COLUMNS", help="Figures largest first, text from A; +COLUMN rises and -COLUMN falls."
 )
 @click.option(
-    "--top", type=click.IntRange(1), metavar="N", help="Only the first N rows; without --sort, the most idle."
+    "--top",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help="Only the first N rows; without --sort, the most idle.",
 )
 @click.option("--unfold", is_flag=True, help="Show each task of an array.")
 @click.option("--processes", is_flag=True, help="With --job, also list each GPU's processes.")

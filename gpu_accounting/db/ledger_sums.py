@@ -47,8 +47,11 @@ def _is_placed(grouping: Grouping) -> sa.ColumnElement[bool]:
     needs: list[sa.ColumnElement[bool]] = [
         _column(field).is_not(None) for field in GROUP_PLACES if field in grouping.keys
     ]
-    if grouping.prices_models:
-        needs.append(sa.or_(_run.gpu_types != "", _run.sole_model.is_not(None)))
+    # A run with one type can have more GPUs that have none. It then has no sole model.
+    is_one_kind = _run.sole_model.is_not(None)
+    needs.append(
+        is_one_kind if grouping.prices_models else sa.or_(is_one_kind, _run.gpu_types.not_like("%g.%gb%"))
+    )
     return sa.and_(sa.true(), *needs)
 
 
@@ -155,10 +158,13 @@ def summed_among(
     return {(row.id_job, row.time_submit) for rows in found for row in rows}
 
 
-def idlest(database: Database, cluster: str, selection: Selection, most: int) -> list[int]:
+def idlest(
+    database: Database, cluster: str, selection: Selection, most: int, arrays: Iterable[int]
+) -> list[int]:
     """The ids of the runs with the most idle time, and of all tasks of the arrays with the most.
 
-    Runs whose stored figures may not be their last word are always among them.
+    Runs whose stored figures may not be their last word are always among them, as are the tasks of
+    the `arrays`.
     """
     chosen, idle_ms = _chosen(cluster, selection), _run.measured_ms - _run.busy_ms
     is_sure = sa.and_(~_MAY_CHANGE, _run.notes.not_like(f"%{notes.MISSING_NODES}%"))
@@ -174,13 +180,17 @@ def idlest(database: Database, cluster: str, selection: Selection, most: int) ->
         others = ranked.where(is_sure, sa.func.instr(_run.job, "_") == 0)
         sure += database.execute(others.order_by(*order).limit(most))
     ids = [row.id_job for row in sure + unsure]
-    return ids + _tasks(database, cluster, selection, most, ids)
+    parents = {*arrays, *_idlest_arrays(database, cluster, selection, most, ids)}
+    tasks = sa.select(_run.id_job).where(_run.cluster == cluster)
+    for batch in batches(parents):
+        ids += database.execute(tasks.where(_run.id_parent.in_(batch))).scalars()
+    return ids
 
 
-def _tasks(
+def _idlest_arrays(
     database: Database, cluster: str, selection: Selection, most: int, ids: Sequence[int]
-) -> list[int]:
-    """The tasks of the arrays with the most idle time, and of those that these jobs belong to."""
+) -> set[int]:
+    """The arrays with the most idle time, and those that these jobs belong to."""
     arrays = sa.select(_run.id_parent).where(_run.cluster == cluster, _run.id_parent.is_not(None))
     ranked = arrays.where(_chosen(cluster, selection), _run.job.not_like("%+%")).group_by(_run.id_parent)
     ranked = ranked.order_by(
@@ -189,12 +199,7 @@ def _tasks(
     parents = set(database.execute(ranked.limit(most)).scalars())
     for batch in batches(ids):
         parents.update(database.execute(arrays.where(_run.id_job.in_(batch))).scalars())
-    tasks = sa.select(_run.id_job).where(_run.cluster == cluster)
-    return [
-        one
-        for batch in batches(parents)
-        for one in database.execute(tasks.where(_run.id_parent.in_(batch))).scalars()
-    ]
+    return parents
 
 
 def _edges(database: Database, selection: Selection, period: str) -> list[int]:

@@ -26,6 +26,7 @@ from gpu_accounting.db.schema import (
 )
 from gpu_accounting.errors import Code
 from gpu_accounting.model import notes
+from gpu_accounting.model.kinds import kinds_of
 from gpu_accounting.model.metrics import Totals, add
 from gpu_accounting.model.usage import Detail, NodeUsage, Usage, fuller, precedence
 from gpu_accounting.slurm.runs import Run
@@ -260,7 +261,7 @@ def _run_values(run: Run, usage: Usage, models: Mapping[str | None, int] | None)
         "saw_allocation": usage.saw_allocation,
         "detail": usage.detail,
         "sole_node": run.nodes[0] if len(run.nodes) == 1 and all(node.node for node in usage.nodes) else None,
-        "sole_model": None if models is None else _sole_model(models, totals),
+        "sole_model": None if models is None or len(kinds_of(last.gres)) > 1 else _sole_model(models, totals),
     }
 
 

@@ -127,6 +127,8 @@ def _by_place(part: Sum, summary: Summary, row: Row, row_ms: int, share: float) 
         amounts.update({kind: amounts.get(kind, 0) + own_ms for kind, own_ms in own.items()})
         kinds = as_shares(amounts) if any(amounts.values()) else spare
         model = place.model or (kinds[0][0].name if len(kinds) == 1 else "")
+        if len(kinds) == 1 and kinds[0][0].type:
+            models.setdefault(kinds[0][0], place.model)
         one = part._replace(kinds=kinds, totals=place.totals, reported_ms=place.totals.gpu_ms or 0)
         found.append((place.node, model, one))
     rest_ms = gpu_ms - min(gpu_ms, placed.gpu_ms or 0)

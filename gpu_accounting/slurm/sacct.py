@@ -100,7 +100,7 @@ def ask_between(options: Sequence[str], start: float, end: float) -> Iterator[li
     except SourceError as error:
         if error.code is not Code.TOO_WIDE or not (widest := sacctmgr.longest_query_seconds()):
             raise
-    edges = [*range(first, last, widest), last]
+    edges = [*range(first, last, max(1, widest - 1)), last]  # a window of just that length is refused too
     for low, high in zip(edges, edges[1:]):
         for values in ask([*options, f"--starttime=uts{low}", f"--endtime=uts{high}"]):
             # A row that spans a cut comes with both pieces. It counts in the one in which it began.

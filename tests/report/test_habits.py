@@ -139,7 +139,7 @@ def test_a_user_who_has_left_is_not_named_to_sacct(report, host):
 def test_a_window_that_slurmdbd_refuses_is_asked_for_in_pieces(report, host):
     days = [job(day, 50, start=START + day * 86400, end=END + (day + 3) * 86400) for day in range(1, 9)]
     sacct.install(host, *days)
-    refusal = 'if end - start > 2 * 86400: sys.exit("Too wide of a date range in query")\nfor line'
+    refusal = 'if end - start >= 2 * 86400: sys.exit("Too wide of a date range in query")\nfor line'
     script = host.directory / "bin/sacct"
     script.write_text(script.read_text().replace("for line", refusal, 1))
     script.with_name("sacctmgr").write_text("#!/bin/sh\necho 'MaxQueryTimeRange = 2-00:00:00'")

@@ -164,3 +164,10 @@ def test_the_blobs_of_one_comment_share_one_limit():
     good = jobstats.pack({"gpus": 1})
     assert jobstats.find(f"{large} {good}").content == {"gpus": 1}
     assert jobstats.find(f"{large} {large} {good}") is None
+
+
+def test_a_run_that_was_running_in_one_file_and_resized_in_the_next_counts_once(report):
+    running = line("1", end=0, State="RUNNING", ElapsedRaw=100, AdminComment="checked by hand")
+    first = line("1", end=START + 400, State="RESIZING")
+    second = line("1", start=START + 400, Submit=START + 400)
+    assert total(report, text(running) + text(first, second))["gpu_hours"] == pytest.approx(1000 / 3600)

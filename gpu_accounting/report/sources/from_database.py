@@ -174,11 +174,16 @@ class _Cluster:
         if not self._can_sum:
             yield from self.between(selection, Grouping(), may_sum=False)
             return
-        with self._database.snapshot():
-            ids = ledger_sums.idlest(self._database, self._cluster, selection, most)
-            if self._table:
-                ids += self._table.ids_with_gpus(selection.start, selection.end, schema.runs)
-        for batch in job_table.batches(ids):
+        outside = (
+            self._table.ids_with_gpus(selection.start, selection.end, schema.runs) if self._table else []
+        )
+        arrays = set()  # they may have more tasks in the ledger
+        for batch in job_table.batches(outside):
+            for summary in self.read(batch, members=False):
+                arrays.add(summary.run.last.array_job or 0)
+                yield summary
+        ids = ledger_sums.idlest(self._database, self._cluster, selection, most, arrays - {0})
+        for batch in job_table.batches(set(ids).difference(outside)):
             yield from self.read(batch, members=False)
 
     def between(self, selection: Selection, grouping: Grouping, may_sum: bool) -> Iterator[Sum | Summary]:
