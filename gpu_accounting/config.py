@@ -60,6 +60,11 @@ class Config(NamedTuple):
         return f"{self.path} has no [DATABASE] section"
 
 
+def bare(value: str) -> str:
+    """A name or a number, without quotes around it or a comment after it."""
+    return re.sub(r'^"(.*)"$', r"\1", re.split(r"\s+[;#]", value)[0])
+
+
 def _directory(value: str) -> str:
     if not value.startswith("/") or re.search(r"\s[;#]|\0", value):
         raise ValueError("an absolute path, with no comment after it")
@@ -104,8 +109,8 @@ def _format(value: str) -> str:
 
 
 _KEYS: dict[str, dict[str, Callable[[str], Any]]] = {
-    "CLUSTER": {"name": str, "slurm_bin": _directory},
-    "DATABASE": {**dict.fromkeys(DatabaseConfig._fields, str), "port": _port},
+    "CLUSTER": {"name": bare, "slurm_bin": _directory},
+    "DATABASE": {**dict.fromkeys(DatabaseConfig._fields, str), "host": bare, "database": bare, "port": _port},
     "NODE": {
         "state_dir": _directory,
         "forward_dir": _directory,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from gpu_accounting.config import Problem, in_file, read_config_text, read_settings, yes_or_no
+from gpu_accounting.config import Problem, bare, in_file, read_config_text, read_settings, yes_or_no
 from gpu_accounting.errors import FormatError
 
 SITE_CONFIG_NAME = "gpu-report.conf"
@@ -116,12 +116,8 @@ def parse_site(text: str) -> Site:
 
 
 def _number(value: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *%?(?:\s+[;#].*)?", value)
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *%?", bare(value))
     return float(match[1] if match else "")
-
-
-def _before_comment(value: str) -> str:
-    return re.split(r"\s+[;#]", value)[0]
 
 
 def _first_moment(section: str) -> int:
@@ -135,7 +131,7 @@ def _first_moment(section: str) -> int:
 
 def _set(site: Site, section: str, key: str, value: str) -> None:
     if (section, key) == ("RATES", "currency"):
-        site.currency = _before_comment(value)
+        site.currency = bare(value)
     elif section.startswith("RATES") and key != "currency":
         start, rate = _first_moment(section), _number(value)
         site.rates.sections.setdefault(start, {})[key] = rate
@@ -148,8 +144,8 @@ def _set(site: Site, section: str, key: str, value: str) -> None:
     elif section == "HELP" and key in FINDINGS:
         site.help[key] = value
     elif (section, key) == ("HISTORY", "empty_means_idle"):
-        site.empty_means_idle = yes_or_no(_before_comment(value))
+        site.empty_means_idle = yes_or_no(bare(value))
     elif section == "MAIL" and key in ("from", "domain"):
-        setattr(site, f"mail_{key}", _before_comment(value))
+        setattr(site, f"mail_{key}", bare(value))
     else:
         raise KeyError(key)

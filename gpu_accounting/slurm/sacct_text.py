@@ -47,6 +47,7 @@ class SkippedLines:
         self._warn = warn
         self._first = ""
         self.count = 0
+        self.has_steps = False
 
     def add(self, what: str, why: object) -> None:
         self.count += 1
@@ -57,6 +58,8 @@ class SkippedLines:
     def finish(self, *, any_read: bool) -> None:
         if self.count and not any_read:
             raise UsageError(f"no row of the input can be read: {self._first}")
+        if self.has_steps and not any_read:
+            raise UsageError("every row of the input is a step, by the dot in its JobID", "run sacct with -X")
         if self.count > _MOST_WARNINGS:
             self._warn(f"{self.count - _MOST_WARNINGS:,} more lines are skipped")
 

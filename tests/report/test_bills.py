@@ -273,3 +273,12 @@ def test_the_top_has_all_of_an_array_that_is_only_partly_in_the_ledger(db, repor
         db.add_job(80 + task, START, START + 1000, id_array_job=80, id_array_task=task)
         ledger.deliver(db, record(gpu(process(60)), job_id=80 + task))
     assert report("-a", "-S", "2023-11", "--source", "db", "--top", 1, "-n", "-o", "job") == "70_[x3]\n"
+
+
+def test_a_login_that_cannot_read_the_names_of_qos_is_told_the_grant(db, report):
+    db.add_job(1, START, START + HOUR)
+    asked = ["-a", "-S", "2023-11", "--source", "db"]
+    report(*asked, "--group-by", "qos")
+    assert (report.status, "SELECT on qos_table" in report.errors) == (0, True)
+    report(*asked, "--qos", "normal")
+    assert (report.status, "SELECT on qos_table" in report.errors) == (3, True)

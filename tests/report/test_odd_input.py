@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gpu_accounting.config import load_config
+from gpu_accounting.config import load_config, parse_config
 from gpu_accounting.formats import jobstats
 from gpu_accounting.slurm.surplus import FREE_TEXT
 from tests.support.host import BIN
@@ -86,8 +86,9 @@ def test_times_that_went_through_a_spreadsheet(report, form):
         (text(job(1, 80, Start="soon")), "no row of the input can be read: 'soon' is not a time"),
         ('{\n  "jobs": []}', "is JSON, as from sacct --json; give it the output of: sacct -a"),
         ("JobID|User|AdminComment\n" + "1;alice;[]\n" * 4000, "fewer than 3 columns with '|'"),
+        (text(job("1.0", 80)), "every row of the input is a step"),
     ],
-    ids=["ambiguous dates", "no times", "JSON", "wrong delimiter"],
+    ids=["ambiguous dates", "no times", "JSON", "wrong delimiter", "only steps"],
 )
 def test_input_of_which_no_row_can_be_read_is_refused_with_the_cause(report, saved, cause):
     assert (report(text=saved), report.status) == ("", 2)
@@ -171,3 +172,10 @@ def test_a_run_that_was_running_in_one_file_and_resized_in_the_next_counts_once(
     first = line("1", end=START + 400, State="RESIZING")
     second = line("1", start=START + 400, Submit=START + 400)
     assert total(report, text(running) + text(first, second))["gpu_hours"] == pytest.approx(1000 / 3600)
+
+
+def test_names_in_a_configuration_may_have_quotes_or_a_comment_but_a_password_is_as_typed():
+    config = parse_config(
+        '[CLUSTER]\nname = "lab"  # ours\n[DATABASE]\nhost = db ; x\npassword = "a" #b\n', ""
+    )
+    assert (config.cluster, config.database.host, config.database.password) == ("lab", "db", '"a" #b')

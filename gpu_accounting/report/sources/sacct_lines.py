@@ -41,7 +41,10 @@ def _row(columns: Sequence[str], values: Sequence[str], skipped: SkippedLines) -
     line = _by_name(columns, values)
     job = line[job_column(columns)]
     try:
-        return None if sacct.is_step(job) else sacct.read_row(line, _by_the_comment)
+        if sacct.is_step(job):
+            skipped.has_steps = True
+            return None
+        return sacct.read_row(line, _by_the_comment)
     except FormatError as error:
         skipped.add(f"the line of job {job[:40]!r}", error)
         return None
