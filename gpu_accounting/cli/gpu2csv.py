@@ -15,6 +15,7 @@ from gpu_accounting.report.render import csv_text
 from gpu_accounting.report.sources import sacct_lines
 from gpu_accounting.slurm import sacct, sacct_text, times
 from gpu_accounting.slurm.sacct import FIELDS
+from gpu_accounting.slurm.skipped import SkippedLines
 
 COLUMNS = ("pid", "time", "gpuUtilization", "serial", "maxMemoryUsage", "memoryUtilization")
 
@@ -25,7 +26,7 @@ COLUMNS = ("pid", "time", "gpuUtilization", "serial", "maxMemoryUsage", "memoryU
 @common.version_option
 def command(startdate: str | None, stdin: bool) -> None:
     """Print a line of CSV for each process that ran on a GPU."""
-    skipped = sacct_text.SkippedLines(common.warn)
+    skipped = SkippedLines(common.warn)
     if stdin:
         found = sacct_text.read(sacct_text.standard_input(), skipped)
     else:

@@ -20,6 +20,7 @@ from gpu_accounting.model.sums import GROUP_PLACES, Grouping, Sum
 from gpu_accounting.slurm import times
 
 _SHORT_KEY, _LONG_KEY = 100, 4000
+_RUNS_AT_ONCE = 100_000
 _UNSURE = 2000  # room for runs that must be read in any case, so that one scan is usually enough
 _run = runs.c
 
@@ -242,10 +243,16 @@ def _one_by_one(
         *runs.c["id_job", "time_start", "time_end", "reported_gpu_ms"],
         *(runs.c[metric.column] for metric in LISTED),
     )
-    for row in database.execute(query.where(chosen)):
-        yield (
-            _sum(row, (row.time_start, row.time_end), row[: len(words)], grouping) if row.even else row.id_job
-        )
+    # The connector holds a whole reply in memory, so the table is read a stretch at a time.
+    ids = database.execute(
+        sa.select(sa.func.min(_run.run_id).label("first"), sa.func.max(_run.run_id).label("last"))
+    ).one()
+    for first in range(ids.first or 0, (ids.last or 0) + 1, _RUNS_AT_ONCE):
+        for row in database.execute(
+            query.where(chosen, _run.run_id.between(first, first + _RUNS_AT_ONCE - 1))
+        ):
+            span = row.time_start, row.time_end
+            yield _sum(row, span, row[: len(words)], grouping) if row.even else row.id_job
 
 
 def _scan(*columns: sa.ColumnElement[Any]) -> sa.Select[Any]:

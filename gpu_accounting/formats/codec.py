@@ -62,14 +62,14 @@ def text_where(is_valid: Callable[[str], bool]) -> Codec[str]:
 def or_null(codec: Codec[T]) -> Codec[T | None]:
     return Codec(
         lambda value: None if value is None else codec.read(value),
-        lambda value: None if value is None else codec.write(value),
+        _as_is if codec.write is _as_is else lambda value: None if value is None else codec.write(value),
     )
 
 
 def tuple_of(codec: Codec[T]) -> Codec[tuple[T, ...]]:
     return Codec(
         lambda values: tuple(map(codec.read, LIST.read(values))),
-        lambda values: list(map(codec.write, values)),
+        list if codec.write is _as_is else lambda values: list(map(codec.write, values)),
     )
 
 
@@ -142,6 +142,7 @@ class JsonObject(Codec[T]):
         _require_every_field(kind, [*(member.field for member in members), *unstored])
         super().__init__(self._read, self._write)
         self._kind, self._members, self._whole = kind, members, whole
+        self._writers = [(getattr(one, "name", None), one.field, one.codec.write) for one in members]
         self.names = [name for one in members for name in ([one.name] if isinstance(one, Key) else one.names)]
 
     def inline(self, field: str) -> Inline:
@@ -152,14 +153,18 @@ class JsonObject(Codec[T]):
         return self._kind(**{member.field: member.read(found) for member in self._members})
 
     def _write(self, whole: T) -> dict[str, Any]:
-        values = {}
-        for member in self._members:
-            value = getattr(whole, member.field)
-            if isinstance(member, Inline):
-                values.update(member.codec.write(value))
-            else:
-                values[member.name] = None if value is None else member.codec.write(value)
-        return values if self._whole else without_unknown(values)
+        """The watcher does this for every run after every sample, so it makes no call that it can spare."""
+        values: dict[str, Any] = {}
+        for name, field, write in self._writers:
+            value = getattr(whole, field)
+            if name is None:
+                values.update(write(value) if self._whole else without_unknown(write(value)))
+                continue
+            if write is not _as_is and value is not None:
+                value = write(value)
+            if self._whole or (value is not None and value is not False):
+                values[name] = value
+        return values
 
 
 class JsonArray(Codec[T]):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_accounting.model import notes
 from gpu_accounting.report import columns, job_rows
 from gpu_accounting.report.columns import Choice
 from gpu_accounting.report.pages import job_page
-from gpu_accounting.report.pages.list_page import ListRows
 from gpu_accounting.report.render.blocks import Cells
 from gpu_accounting.report.summary import Summary
+
+if TYPE_CHECKING:
+    from gpu_accounting.report.pages.list_page import ListRows
 
 _OWNER = ["job", "cluster", "user", "account"]
 _RUN = [*_OWNER, "state", "start", "end"]

@@ -7,12 +7,13 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from gpu_accounting.errors import FormatError, UsageError
 from gpu_accounting.slurm import sacct, spreadsheet_dates
 from gpu_accounting.slurm.sacct import FIELDS, Lines
+from gpu_accounting.slurm.skipped import SkippedLines
 from gpu_accounting.slurm.surplus import FREE_TEXT, Rejoiner
 
 HEADERLESS = ["User", "JobID", "AdminComment"]
@@ -21,7 +22,6 @@ COMMAND = "sacct -a -X -D -P -o JobID,User,Account,State,Start,End,ElapsedRaw,No
 
 _NAMES = {name.lower(): name for name in (*FIELDS, *FREE_TEXT, "Elapsed", "Suspended")} | {"job": "JobID"}
 _TITLE_LINES = 20
-_MOST_WARNINGS = 5
 _MOST_SPILLED_LINES = 200
 _MOST_UNSURE_LINES = 1000
 # sacct cuts a value that is too wide, and marks it with +. Cut off, these would give a wrong figure or group.
@@ -38,30 +38,6 @@ _NEEDED_WHOLE = (
 )
 
 _Numbered = Iterator[tuple[int, str]]
-
-
-class SkippedLines:
-    """Warns of the first lines that cannot be read, and refuses an input that has no others."""
-
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
-        self._first = ""
-        self.count = 0
-        self.has_steps = False
-
-    def add(self, what: str, why: object) -> None:
-        self.count += 1
-        self._first = self._first or str(why)
-        if self.count <= _MOST_WARNINGS:
-            self._warn(f"{what} is skipped: {why}")
-
-    def finish(self, *, any_read: bool) -> None:
-        if self.count and not any_read:
-            raise UsageError(f"no row of the input can be read: {self._first}")
-        if self.has_steps and not any_read:
-            raise UsageError("every row of the input is a step, by the dot in its JobID", "run sacct with -X")
-        if self.count > _MOST_WARNINGS:
-            self._warn(f"{self.count - _MOST_WARNINGS:,} more lines are skipped")
 
 
 def standard_input() -> Iterator[str]:

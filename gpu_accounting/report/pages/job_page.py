@@ -13,7 +13,6 @@ from gpu_accounting.report import columns, explain, findings, job_rows
 from gpu_accounting.report.arrays import fold
 from gpu_accounting.report.columns import Column
 from gpu_accounting.report.findings import Finding
-from gpu_accounting.report.pages import list_page
 from gpu_accounting.report.render.blocks import Block, Cells, Heading, RunChart, Table, Text, text_if_any
 from gpu_accounting.report.summary import Summary
 from gpu_accounting.site_config import Site
@@ -45,6 +44,8 @@ def jobs(
         if unfold or processes or item.task_count <= _UNFOLDED_TASKS:
             blocks += [block for summary in item.runs for block in titled(summary, [])]
         else:
+            from gpu_accounting.report.pages import list_page  # a single job's report does without it
+
             blocks.append(list_page.table(list_page.ListRows.of([item], site), columns.Choice(), site))
         blocks += [Text([item.describe()]), *advice(item.findings(site))]
     if blocks and len(summaries) > 1:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from gpu_accounting.config import Config
 from gpu_accounting.report.sources.from_sacct import SacctSource
-from gpu_accounting.report.sources.from_text import TextSource
 from gpu_accounting.report.sources.source import Source, SourceOptions
-from gpu_accounting.slurm import sacct_text
 
 SOURCE_NAMES = ("auto", "sacct", "db", "ledger", "-")
 
@@ -15,6 +13,9 @@ def open_source(
     name: str, config: Config, options: SourceOptions, *, config_was_named: bool = False
 ) -> Source:
     if name == "-":
+        from gpu_accounting.report.sources.from_text import TextSource  # a job's report does without these
+        from gpu_accounting.slurm import sacct_text
+
         return TextSource(options, sacct_text.standard_input())
     # A file that was asked for by name must not be passed over in silence.
     has_login = config.database or (config_was_named and config.unreadable)

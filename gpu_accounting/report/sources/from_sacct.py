@@ -16,7 +16,7 @@ from gpu_accounting.slurm import jobids, sacct, sacctmgr
 from gpu_accounting.slurm.jobids import JobId
 from gpu_accounting.slurm.runs import Row, chain
 from gpu_accounting.slurm.sacct import FIELDS, Lines
-from gpu_accounting.slurm.sacct_text import SkippedLines
+from gpu_accounting.slurm.skipped import SkippedLines
 
 _BATCH = 1000
 

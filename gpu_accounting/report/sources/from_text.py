@@ -16,7 +16,7 @@ from gpu_accounting.slurm import sacct_text
 from gpu_accounting.slurm.jobids import JobId
 from gpu_accounting.slurm.runs import chain
 from gpu_accounting.slurm.sacct import Lines
-from gpu_accounting.slurm.sacct_text import SkippedLines
+from gpu_accounting.slurm.skipped import SkippedLines
 
 
 class TextSource(Source):

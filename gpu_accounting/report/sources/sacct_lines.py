@@ -11,7 +11,7 @@ from gpu_accounting.report.summary import Summary, summarise
 from gpu_accounting.slurm import sacct
 from gpu_accounting.slurm.runs import MOST_GPUS, Row, Run, chain
 from gpu_accounting.slurm.sacct import Lines
-from gpu_accounting.slurm.sacct_text import SkippedLines
+from gpu_accounting.slurm.skipped import SkippedLines
 
 COLUMNS = {
     "user": "User",
