@@ -16,6 +16,8 @@ from tests.support.ledger import add_ledger, settings, view
 from tests.support.samples import END, START, gpu, process, record
 from tests.support.slurmdb import setting
 
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root's flush believes squeue's silence")
+
 
 class Site:
     """One node, and a slurmctld that holds the jobs that are listed in a file."""
@@ -72,6 +74,7 @@ def test_on_a_safe_server_the_comment_is_written_at_once_and_slurm_is_not_asked(
     assert (site.commented(), site.asked()) == ([1], [])
 
 
+@needs_root
 def test_the_ledger_is_written_at_once_and_the_comment_once_slurmctld_has_forgotten_the_job(unsafe):
     add_ledger(unsafe.db)
     for job_id in 1, 2, 3:
@@ -111,6 +114,7 @@ def test_a_requeued_run_does_not_wait_for_the_end_of_the_next(unsafe):
     assert unsafe.commented() == [1]
 
 
+@needs_root
 def test_repair_keeps_the_same_rule(unsafe):
     add_ledger(unsafe.db)
     unsafe.end(1)

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 
+import pytest
+
 from gpu_accounting.report import findings
 from gpu_accounting.site_config import Site
 from tests.support import histories
@@ -102,6 +104,7 @@ def lacking_findings(history, summary):
     return owed - codes
 
 
+@pytest.mark.slow
 def test_busy_and_idle_time_never_exceed_the_truth_and_ordinary_runs_stay_whole():
     wrong, needlessly_unknown, tally = [], [], Counter()
     for seed in range(FIRST, FIRST + COUNT):

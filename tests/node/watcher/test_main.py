@@ -13,6 +13,8 @@ from gpu_accounting.model.record import FINAL, NODE_LOST
 from gpu_accounting.node.watcher import checkpoint
 from tests.support.host import BIN, wait_until
 
+pytestmark = pytest.mark.slow
+
 ABSENT = 5_000_000  # above any pid that Linux gives
 
 
