@@ -228,7 +228,9 @@ def test_the_ledgers_sums_and_top_are_those_of_its_runs(make_db, host, report, k
     db.sql("UPDATE gpu_run SET sole_node = NULL, sole_model = NULL")
     db.sql("DELETE FROM gpu_ledger_version WHERE version = 4")
     ledger.init_db(db, db.login("dba", "ALL ON *"))
-    assert db.sql("SELECT sole_node, sole_model FROM gpu_run ORDER BY id_job")[:-1] == stored[:-1]
+    # The migration cannot tell whether all GPUs of the last run, which has no record, were of its one type.
+    assert stored[-1] == ("n1", "")
+    assert db.sql("SELECT sole_node, sole_model FROM gpu_run ORDER BY id_job") == [*stored[:-1], ("n1", None)]
 
     def ask(*options):
         return report.json("-a", "-S", "2023-11", "-E", "2023-12", "--source", "ledger", *options)
